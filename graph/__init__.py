@@ -1,0 +1,1 @@
+"""The IR, and the ops, layers and initializers that models are built from."""
