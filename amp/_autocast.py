@@ -1,0 +1,80 @@
+"""`amp.autocast`: mixed precision for any JAX function."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+
+import jax
+
+from ._frameworks import PureCall, guarding_state, pure_call
+from ._options import Options, check_callable, policy_from
+from ._passes import rewrite
+from ._report import Report
+from ._run import run
+from ._trace import Traced, trace
+from .graph._ir import Graph
+from .lists import Policy
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Autocast(Generic[P, R]):
+    """A function that runs in mixed precision. Its arguments and results keep their dtypes."""
+
+    def __init__(self, fn: Callable[P, R], policy: Policy) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self.policy = policy
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        def traced() -> Traced:
+            return _trace(pure_call(self._fn, args, kwargs), abstract=False)
+
+        result: R = run(self.policy, lambda: self._fn(*args, **kwargs), traced)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Autocast[..., R]":
+        return self if instance is None else Autocast(types.MethodType(self._fn, instance), self.policy)
+
+    def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
+        """The rewritten graph for these arguments. A `jax.ShapeDtypeStruct` can stand for an array."""
+        return rewrite(self._record(args, kwargs).graph, self.policy).after
+
+    def report(self, /, *args: Any, **kwargs: Any) -> Report:
+        """What runs in which precision for these arguments, and why. Print it."""
+        return Report(rewrite(self._record(args, kwargs).graph, self.policy))
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        """The call as `jax.jit` would see it, or failing that as an eager call would."""
+        call = pure_call(self._fn, args, kwargs)
+        try:
+            return _trace(call, abstract=True)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(call.trees)):
+                raise
+            return _trace(call, abstract=False)
+
+
+def _trace(call: PureCall, *, abstract: bool) -> Traced:
+    with guarding_state():
+        traced = trace(call.run, call.trees, abstract=abstract)
+    return Traced(traced.graph, traced.arguments, lambda outputs: call.finish(traced.rebuild(outputs)))
+
+
+@overload
+def autocast(fn: Callable[P, R], /, **options: Unpack[Options]) -> Autocast[P, R]: ...
+@overload
+def autocast(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Autocast[P, R]]: ...
+def autocast(fn: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
+    """Run an fp32 JAX function in mixed precision. Works as a call and as a decorator.
+
+    The options are the fields of `amp.Policy` (`dtype`, `level`, `allow`, `deny`, `wide`, `fuse`), and
+    `policy`, which the others override. Put `jax.jit` outside: each call traces and rewrites anew.
+    """
+    policy = policy_from(options)
+    if fn is None:
+        return functools.partial(autocast, policy=policy)
+    check_callable(fn, "autocast")
+    return Autocast(fn, policy)

@@ -1,0 +1,38 @@
+"""The keyword options that `model`, `autocast` and the command share."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+from .lists import Policy
+from .lists._errors import bad_option, did_you_mean
+
+
+class Options(TypedDict, total=False):
+    dtype: Any
+    level: str
+    allow: Iterable[str]
+    deny: Iterable[str]
+    wide: Iterable[str]
+    fuse: bool
+    policy: Policy | None
+
+
+def policy_from(options: Options) -> Policy:
+    """`options["policy"]`, or the default, with the other options in place of its fields."""
+    names = sorted(Options.__optional_keys__)
+    for name in options:
+        if name not in names:
+            cause = f"Unknown option {name!r}.{did_you_mean(name, names)}"
+            raise TypeError(*bad_option(cause, f"use one of {', '.join(names)}.").args)
+    changes: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    policy = changes.pop("policy", Policy())
+    if not isinstance(policy, Policy):
+        raise TypeError(*bad_option(f"policy is {policy!r}.", "pass an amp.Policy.").args)
+    return dataclasses.replace(policy, **changes)
+
+
+def check_callable(fn: object, decorator: str) -> None:
+    if not callable(fn):
+        fix = f'options are keywords, as in @amp.{decorator}(dtype="float16").'
+        raise TypeError(*bad_option(f"amp.{decorator} needs a function, not {fn!r}.", fix).args)

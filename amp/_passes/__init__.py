@@ -1,0 +1,61 @@
+"""The passes, in order. Each takes a graph and returns a graph."""
+
+from dataclasses import dataclass
+
+from ..graph._ir import Graph, Node
+from ..graph._products import hides_products
+from ..lists import Policy
+from ..lists._lists import NUMERICAL_ROUTINES
+from ..lists._selector import parse
+from .assign import assign
+from .casts import insert_casts
+from .past import find_pasts
+from .wishes import Wishes, find_wishes
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The graph after each pass, and what the user should know about."""
+
+    policy: Policy
+    stages: dict[str, Graph]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def before(self) -> Graph:
+        return self.stages["traced"]
+
+    @property
+    def after(self) -> Graph:
+        return next(reversed(self.stages.values()))
+
+
+def rewrite(graph: Graph, policy: Policy) -> Rewrite:
+    stages = {"traced": graph}
+    if policy.level == "O0":
+        return Rewrite(policy, stages)
+    wishes, unmatched = find_wishes(graph, policy, find_pasts(graph))
+    stages["assign"] = assign(graph, policy, wishes)
+    stages["casts"] = insert_casts(stages["assign"])
+    warnings = [
+        *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
+        *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, wishes)),
+    ]
+    return Rewrite(policy, stages, tuple(dict.fromkeys(warnings)))
+
+
+def _no_match(selector: str) -> str:
+    return f"The selector {selector!r} matches nothing. `.report(*args)` lists each product's selectors."
+
+
+def _stays_fp32_unasked(node: Node, wishes: Wishes) -> bool:
+    wish = wishes.get(node.origin)
+    meant = (wish is not None and wish.kind in ("deny", "keep")) or NUMERICAL_ROUTINES & {*node.origin.within}
+    return not meant and hides_products(node)
+
+
+def _not_entered(node: Node) -> str:
+    return (
+        f"{node.op} at {node.origin.source} holds matmuls or convolutions, but cannot be entered, so they keep "
+        "their traced dtypes. Apply amp.autocast inside it, or accept that with `with amp.full_precision():`."
+    )

@@ -1,0 +1,2 @@
+class Report:
+    def __init__(self, r): self.r = r

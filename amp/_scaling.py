@@ -1,0 +1,264 @@
+"""Dynamic loss scaling, as an Optax transformation whose state holds the scale."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from .graph._ir import HALF_TYPES
+from .graph._source import explain
+
+T = TypeVar("T")
+
+# This many skipped steps in a row, with no lower scale left to try, are not bad luck.
+_STUCK_STEPS = 3
+
+
+class ScalerState(NamedTuple):
+    """The state of `loss_scaled`. Checkpoints hold these field names."""
+
+    scale: Array
+    skipped: Array  # Whether the last step was skipped.
+    total_skipped: Array
+    good_steps: Array  # Finite steps since the scale last changed.
+    bad_steps: Array  # Skipped steps in a row since the scale last changed.
+    stuck_steps: Array  # Skipped steps in a row at the lowest scale.
+    inner: Any
+
+
+def loss_scaled(
+    inner: optax.GradientTransformation,
+    *,
+    initial_scale: float = 2**16,
+    growth_interval: int = 2000,
+    growth_factor: float = 2,
+    backoff_factor: float = 0.5,
+    backoff_interval: int = 1,
+    min_scale: float = 2**-14,
+    max_scale: float = 2**32,
+    dynamic: bool = True,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Wrap an optimizer, outermost, so that it skips non-finite gradients and adjusts a loss scale.
+
+    `update` takes unscaled gradients, as `amp.value_and_grad` returns them.
+
+    Args:
+        inner: The whole optimizer, clipping and `optax.MultiSteps` included.
+        initial_scale: The first scale, and with `dynamic=False` the only one.
+        growth_interval: The scale is multiplied by `growth_factor` after this many finite steps in a row.
+        backoff_interval: The scale is multiplied by `backoff_factor` after this many skipped steps in a row.
+        min_scale: The floor. Gradients that stay non-finite there are reported with one warning.
+        max_scale: The ceiling.
+        axis_name: Under `shard_map` or `pmap`, the axes whose devices must skip together.
+    """
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        cause = f"amp.loss_scaled needs an Optax optimizer, not {inner!r}."
+        raise TypeError(explain(cause, "write amp.loss_scaled(optax.adamw(1e-3))."))
+    _require(0 < initial_scale < 2.0**127, f"initial_scale={initial_scale}", "a positive fp32 number")
+    _require(
+        not dynamic or 2.0**-126 <= min_scale <= initial_scale <= max_scale <= 2.0**127,
+        f"min_scale={min_scale}, initial_scale={initial_scale}, max_scale={max_scale}",
+        "positive fp32 numbers in that order",
+    )
+    _require(1 <= growth_factor < math.inf, f"growth_factor={growth_factor}", "a factor of at least 1")
+    _require(0 < backoff_factor < 1, f"backoff_factor={backoff_factor}", "a factor between 0 and 1")
+    for name, steps in (("growth_interval", growth_interval), ("backoff_interval", backoff_interval)):
+        _require(1 <= steps < 2**31 and steps == int(steps), f"{name}={steps}", "a whole number of steps")
+    wrapped = optax.with_extra_args_support(inner)
+
+    def init(params: Any) -> ScalerState:
+        _refuse_half(params)
+        inner_state = wrapped.init(params)
+        if any(_find(inner_state)):
+            raise ValueError(explain("amp.loss_scaled is applied twice.", "keep only the outermost one."))
+        # Separate arrays, so that the state can be donated.
+        counts = [jnp.zeros((), jnp.int32) for _ in range(4)]
+        return ScalerState._make((jnp.float32(float(initial_scale)), jnp.array(False), *counts, inner_state))
+
+    def update(grads: Any, state: ScalerState, params: Any = None, **extra: Any) -> tuple[Any, ScalerState]:
+        if not isinstance(state, ScalerState):
+            fix = "use the state from this optimizer's init; to resume, `opt.init(params)._replace(inner=old)`."
+            raise TypeError(explain(f"The optimizer state is a {type(state).__name__}.", fix))
+        finite = all_finite(grads)
+        if axis_name is not None:
+            finite = jax.lax.psum((~finite).astype(jnp.int32), axis_name) == 0
+        updates, inner_state = wrapped.update(grads, state.inner, params, **extra)
+
+        good, bad = jnp.where(finite, state.good_steps + 1, 0), jnp.where(finite, 0, state.bad_steps + 1)
+        grow, shrink = good >= int(growth_interval), bad >= int(backoff_interval)
+        scale, at_floor = state.scale, jnp.array(True)
+        if dynamic:
+            factor = jnp.where(grow, float(growth_factor), jnp.where(shrink, float(backoff_factor), 1.0))
+            scale = jnp.clip(state.scale * factor, float(min_scale), float(max_scale))
+            at_floor = state.scale <= float(min_scale)
+        stuck = jnp.where(~finite & at_floor, state.stuck_steps + 1, 0)
+        _report_if(stuck == _STUCK_STEPS, scale)
+        # Adding -0.0 leaves every weight as it was; +0.0 would flip the sign of a negative zero.
+        return jax.tree.map(lambda u: _choose(finite, u, -jnp.zeros_like(u)), updates), ScalerState(
+            scale=scale,
+            skipped=~finite,
+            total_skipped=state.total_skipped + (~finite).astype(jnp.int32),
+            good_steps=jnp.where(grow, 0, good),
+            bad_steps=jnp.where(shrink, 0, bad),
+            stuck_steps=stuck,
+            inner=choose(finite, inner_state, state.inner),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _require(holds: bool, given: str, wanted: str) -> None:
+    if not holds:
+        raise ValueError(explain(f"amp.loss_scaled cannot use {given}.", f"pass {wanted}."))
+
+
+def _refuse_half(params: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if getattr(leaf, "dtype", None) in HALF_TYPES:
+            cause = (
+                f"The parameter {jax.tree_util.keystr(path)} is {leaf.dtype}. "
+                "Small updates to a half weight are rounded away, so the optimizer needs fp32 master weights."
+            )
+            raise TypeError(explain(cause, "params = jax.tree.map(lambda p: p.astype(jnp.float32), params)"))
+
+
+def _warn_stuck(stuck: Any, scale: Any) -> None:
+    if stuck:  # Under vmap both branches of a cond run.
+        warnings.warn(
+            f"Gradients were not finite for {_STUCK_STEPS} steps in a row at the lowest loss scale "
+            f"({float(scale):g}), so training is not advancing. Loss scaling cannot cure this: look for an "
+            'overflow in the forward pass or NaN in the data, or use dtype="bfloat16".',
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _call_host(stuck: Array, scale: Array) -> None:
+    jax.debug.callback(_warn_stuck, stuck, scale)
+
+
+def _do_nothing(stuck: Array, scale: Array) -> None:
+    pass
+
+
+def _report_if(stuck: Array, scale: Array) -> None:
+    """Python is called only on the step that reports. The branches are global so that JAX caches them."""
+    jax.lax.cond(stuck, _call_host, _do_nothing, stuck, scale)
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def all_finite(tree: Any) -> Array:
+    checks = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if _is_inexact(leaf)]
+    return jnp.stack(checks).all() if checks else jnp.array(True)
+
+
+def _choose(condition: Array, new: Any, old: Any) -> Any:
+    return old if new is old else jnp.where(condition, new, old)
+
+
+def choose(condition: Array, new: T, old: T) -> T:
+    chosen: T = jax.tree.map(functools.partial(_choose, condition), new, old)
+    return chosen
+
+
+def keep_if_finite(new: T, old: T) -> T:
+    """`new` if every number in it is finite, else `old`. For running statistics."""
+    return choose(all_finite(new), new, old)
+
+
+def _is_optax_state(node: Any) -> bool:
+    """An Optax state, or the plain tuple of them that `optax.chain` makes."""
+    if type(node) is tuple:
+        return bool(node) and all(isinstance(part, ScalerState) or _is_optax_state(part) for part in node)
+    return type(node).__module__.startswith("optax.")
+
+
+def _find(node: Any, wrapper: str | None = None) -> Iterator[tuple[ScalerState, str | None]]:
+    """Every scaler in a pytree, with the name of an Optax transformation that encloses it."""
+    if isinstance(node, ScalerState):
+        yield node, wrapper
+        return
+    if _is_optax_state(node) and not (type(node) is tuple and all(isinstance(p, ScalerState) for p in node)):
+        wrapper = wrapper or ("optax.chain" if type(node) is tuple else type(node).__name__.removesuffix("State"))
+    for child in jax.tree.leaves(node, is_leaf=lambda part: part is not node):
+        if child is not node:
+            yield from _find(child, wrapper)
+
+
+def has_scaler(tree: Any) -> bool:
+    return any(_find(tree))
+
+
+def scaler_state(opt_state: Any) -> ScalerState:
+    """The one scaler in any pytree: an optimizer state, a `TrainState`, an `nnx.Optimizer`."""
+    found = list(_find(opt_state))
+    if not found:
+        fix = "wrap the optimizer in amp.loss_scaled(...) and pass the state that its init returns."
+        raise ValueError(explain(f"There is no loss scaler in this {type(opt_state).__name__}.", fix))
+    if len(found) > 1:
+        fix = "pass the state of the one optimizer that will take these gradients."
+        raise ValueError(explain(f"There are {len(found)} loss scalers in this state.", fix))
+    ((state, wrapper),) = found
+    if wrapper is not None:
+        cause = (
+            f"amp.loss_scaled is inside {wrapper}, but must be outermost: a transformation around it can hide "
+            "an overflow, or keep it in its own state for good."
+        )
+        raise ValueError(explain(cause, "write amp.loss_scaled(optax.chain(...)), with MultiSteps inside too."))
+    # NNX wraps each array in a variable.
+    return ScalerState._make((*(jax.tree.leaves(field)[0] for field in state[:-1]), state.inner))
+
+
+def _widened(value: Any) -> Array:
+    value = jnp.asarray(value)
+    return value.astype(jnp.float32) if value.dtype in HALF_TYPES else value
+
+
+def scale_loss(loss: Any, opt_state: Any) -> Array:
+    """The loss in fp32, times the current scale."""
+    loss = _widened(loss)
+    if not _is_inexact(loss):
+        raise TypeError(explain(f"The loss has dtype {loss.dtype}.", "return a floating-point loss."))
+    return loss * scaler_state(opt_state).scale.astype(loss.dtype)
+
+
+def unscale(grads: T, opt_state: Any) -> T:
+    """The gradients in fp32, divided by the scale that `scale_loss` used with the same state."""
+    scale = scaler_state(opt_state).scale
+
+    def divide(grad: Any) -> Any:
+        return _widened(grad) / scale.astype(_widened(grad).dtype) if _is_inexact(grad) else grad
+
+    unscaled: T = jax.tree.map(divide, grads)
+    return unscaled
+
+
+def value_and_grad(
+    fn: Callable[..., Any], opt_state: Any, *, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad` with the backward pass at the current scale. Both results come unscaled."""
+    scaler = scaler_state(opt_state)
+
+    def scaled(*args: Any, **kwargs: Any) -> tuple[Array, Any]:
+        result = fn(*args, **kwargs)
+        if has_aux != (isinstance(result, tuple | list) and len(result) == 2):
+            cause = f"has_aux is {has_aux}, but the function returned a {type(result).__name__}."
+            raise TypeError(explain(cause, "return the loss, or (loss, aux) with has_aux=True."))
+        loss = _widened(result[0] if has_aux else result)
+        return scale_loss(loss, scaler), (loss, result[1]) if has_aux else loss
+
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        grads, result = jax.grad(scaled, argnums=argnums, has_aux=True)(*args, **kwargs)
+        return result, unscale(grads, scaler)
+
+    return both

@@ -1,0 +1,58 @@
+"""The whole training step of a built model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from ._model import Arrays, Model
+from ._scaling import choose, has_scaler, keep_if_finite, scaler_state, value_and_grad
+from .graph._source import explain
+
+
+def train_step(
+    net: Model, optimizer: optax.GradientTransformation, *, donate: bool = False
+) -> Callable[..., tuple[Arrays, Arrays, Any, Any]]:
+    """A jitted `step(params, state, opt_state, *batch, key=None) -> (params, state, opt_state, out)`.
+
+    `net` returns its loss or `(loss, aux)`, and that is `out`. If `optimizer` is from `amp.loss_scaled`, a
+    step with non-finite gradients changes nothing but the scaler. With `donate`, the step reuses the memory
+    of the params, state and opt_state that it is given, and they must not be read again.
+    """
+    if not isinstance(net, Model):
+        fix = "decorate it with @amp.model; for other functions, write the step with amp.value_and_grad."
+        raise TypeError(explain(f"amp.train_step needs a built model, not {type(net).__name__}.", fix))
+
+    def step(
+        params: Arrays, state: Arrays, opt_state: Any, *batch: Any, key: Array | None = None, **named: Any
+    ) -> tuple[Arrays, Arrays, Any, Any]:
+        def loss_of(params: Arrays) -> tuple[Array, tuple[Any, Arrays]]:
+            out, new_state = net.apply(params, state, *batch, key=key, **named)
+            return _loss_in(out), (out, new_state)
+
+        scaled = has_scaler(opt_state)
+        if scaled:
+            (_, (out, new_state)), grads = value_and_grad(loss_of, opt_state, has_aux=True)(params)
+        else:
+            grads, (out, new_state) = jax.grad(loss_of, has_aux=True)(params)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        new_params = optax.apply_updates(params, updates)
+        new_state = keep_if_finite(new_state, dict(state))
+        if scaled:
+            taken = ~scaler_state(opt_state).skipped
+            new_params, new_state = choose(taken, (new_params, new_state), (params, dict(state)))
+        return new_params, new_state, opt_state, out
+
+    return jax.jit(step, donate_argnums=(0, 1, 2) if donate else ())
+
+
+def _loss_in(out: Any) -> Any:
+    loss = out[0] if isinstance(out, tuple) and len(out) == 2 else out
+    if not isinstance(loss, jax.Array) or loss.shape or not jnp.issubdtype(loss.dtype, jnp.floating):
+        found = jax.typeof(loss).str_short() if isinstance(loss, jax.Array) else type(loss).__name__
+        fix = "return a scalar loss, such as jnp.mean(losses), or a pair (loss, aux)."
+        raise TypeError(explain(f"The model returned {found} in place of its loss.", fix))
+    return loss

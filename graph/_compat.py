@@ -1,0 +1,137 @@
+"""Everything that depends on the JAX version, or on the layout of its equations."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+# The parameters that hold the bodies of the primitives that we enter.
+_BODY_PARAMS = {
+    "jit": ("jaxpr",),
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+    "custom_jvp_call": ("call_jaxpr",),
+    "custom_vjp_call": ("call_jaxpr",),
+}
+_PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
+
+
+def open_up(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and the values of its `constvars`. Open and closed jaxprs are one class from JAX 0.11."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def bodies(name: str, params: Mapping[str, Any]) -> tuple[Any, ...]:
+    if name == "cond":
+        return tuple(params["branches"])
+    return tuple(params[key] for key in _BODY_PARAMS.get(name, ()))
+
+
+def with_bodies(name: str, params: Mapping[str, Any], closed: Sequence[Any]) -> dict[str, Any]:
+    if name == "cond":
+        return {**params, "branches": tuple(closed)}
+    if name == "remat2":
+        return {**params, "jaxpr": open_up(closed[0])[0]}
+    return {**params, **dict(zip(_BODY_PARAMS[name], closed, strict=True))}
+
+
+def inlinable_body(eqn: Any) -> Any | None:
+    """The body of a call that means nothing beyond its body: no shardings, layouts or placement."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in _PLAIN_CALLS:
+        return next(nested_jaxprs(params))
+    if name != "jit":
+        return None
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    plain = (
+        not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        and not params["compiler_options_kvs"]
+        and not eqn.ctx.xla_metadata
+        and getattr(eqn.ctx, "compute_type", getattr(eqn.ctx, "compute_on_context_manager", None)) is None
+    )
+    return params["jaxpr"] if plain else None
+
+
+def nested_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
+    """Every jaxpr in an equation's parameters, those inside a hijax primitive object included."""
+
+    def search(item: Any) -> Iterator[Any]:
+        if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+            yield item
+        elif isinstance(item, jax.stages.Traced):
+            yield item.jaxpr
+        elif isinstance(item, tuple | list):
+            for part in item:
+                yield from search(part)
+
+    for key, item in params.items():
+        yield from search(list(vars(item).values()) if key == "_prim" else item)
+
+
+def definition_file(jaxpr: Any) -> str:
+    """The file that defines the function that was traced into `jaxpr`."""
+    return open_up(jaxpr)[0].debug_info.func_filename or ""
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are loop constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def scope_names(name_stack: Any) -> tuple[str, ...]:
+    """The `named_scope` entries of a name stack, without transformations such as `vmap(...)`."""
+    return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
+
+
+def bind(primitive: Any, params: Mapping[str, Any], operands: Sequence[Any]) -> list[Any]:
+    results = primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def shard_map_like(params: Mapping[str, Any], body: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.shard_map(
+        lambda *operands: tuple(body(*operands)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        check_vma=params["check_vma"],
+        axis_names=params["newly_manual_axes"],
+    )
+
+
+def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
+    """The closed jaxpr of `fn` on operands of these types."""
+    # A fresh function, because `make_jaxpr` would hand back a stale trace of one that it has seen.
+    return jax.make_jaxpr(lambda *operands: fn(*operands))(*map(_placeholder, avals))
+
+
+def _placeholder(aval: Any) -> Any:
+    if not isinstance(aval, jax.core.ShapedArray):
+        return aval
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        weak_type=aval.weak_type,
+        sharding=None if aval.sharding.mesh.empty else aval.sharding,
+        manual_axis_type=aval.manual_axis_type,
+    )
+
+
+def function_name(jaxpr: Any) -> str:
+    return str(open_up(jaxpr)[0].debug_info.func_name)
+
+
+def zeros_for(symbolic_zero: Any) -> Any:
+    """An array in place of a `SymbolicZero`, sharded and varying over the mesh as its type says."""
+    aval = symbolic_zero.aval
+    zeros = jax.lax.full(aval.shape, 0, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding)
+    varying = tuple(aval.manual_axis_type.varying)
+    return jax.lax.pcast(zeros, varying, to="varying") if varying else zeros

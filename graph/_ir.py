@@ -1,0 +1,154 @@
+"""The IR: immutable, typed, single assignment. Values and nodes compare by identity."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._op import OpCall
+from ._source import Source, first_user_line
+
+DType = np.dtype[Any]
+FLOAT32: DType = np.dtype(np.float32)
+HALF_TYPES: tuple[DType, ...] = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+_CASTABLE = frozenset((FLOAT32, *HALF_TYPES))
+
+CAST = "cast"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """The result of a node. `aval` is JAX's type for it, sharding included."""
+
+    aval: Any
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def castable(self) -> bool:
+        """Whether this is an fp32 or half array. A ref has a dtype too, but is not one."""
+        return isinstance(self.aval, jax.core.ShapedArray) and self.aval.dtype in _CASTABLE
+
+    def aval_as(self, dtype: Any) -> Any:
+        return self.aval if dtype == self.dtype else self.aval.update(dtype=dtype, weak_type=False)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Input(Value):
+    """An argument of a graph. A model's parameters are inputs that know their initializer."""
+
+    name: str = ""
+    initializer: str | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Constant(Value):
+    """A literal, or an array that the function closed over (a tracer, under an outer transformation)."""
+
+    data: Any
+
+    @property
+    def known(self) -> bool:
+        return not isinstance(self.data, jax.core.Tracer | jax.Ref)
+
+
+class Decision(NamedTuple):
+    """The dtypes that a pass chose for a node's operands and results, and why."""
+
+    operands: tuple[Any, ...]
+    results: tuple[Any, ...]
+    reason: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """Where a node came from."""
+
+    scope: tuple[str, ...] = ()
+    # The inlined `jit` functions around the node, outermost first.
+    within: tuple[str, ...] = ()
+    # What JAX recorded: the traceback, the name stack and the equation's opaque context.
+    traceback: Any = None
+    name_stack: Any = None
+    context: Any = None
+
+    @property
+    def source(self) -> Source | None:
+        """The user's line."""
+        if self.traceback is None:
+            return None
+        return first_user_line(zip(*self.traceback.raw_frames(), strict=True))
+
+
+# A custom derivative, traced on demand for the operands that are being differentiated.
+#   custom JVP: one graph,  (operands, their tangents) -> (results, tangents of the inexact ones)
+#   custom VJP: two graphs, operands -> (results, residuals)
+#                           (residuals, cotangents of the inexact results) -> operands' cotangents
+Rule = Callable[[tuple[bool, ...]], tuple["Graph", ...]]
+
+
+def rewritten_rule(
+    rule: Rule, rewrite: Callable[[tuple["Graph", ...], tuple[bool, ...]], tuple["Graph", ...]], key: Hashable
+) -> Rule:
+    """Compose a pass onto a rule. `key` stands for the pass, as a cache cannot compare graphs not yet traced."""
+    composed = functools.cache(lambda varied: rewrite(rule(varied), varied))
+    vars(composed)["signature"] = (getattr(rule, "signature", None), key)
+    return composed
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """A JAX primitive (with its parameters as `attrs`), one of `amp.graph.ops`, or a cast."""
+
+    op: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin = Origin()
+    primitive: Any = None
+    call: OpCall | None = None
+    bodies: tuple["Graph", ...] = ()
+    rule: Rule | None = None
+    decision: Decision | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Graph:
+    """Nodes in execution order. `str(graph)` is the text form."""
+
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node in order, each followed by the nodes of its bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def __str__(self) -> str:
+        from ._text import to_text
+
+        return to_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph: {len(self.inputs)} inputs, {len(self.nodes)} nodes, {len(self.outputs)} outputs>"
+
+
+def dtypes_of(values: Sequence[Value]) -> tuple[Any, ...]:
+    return tuple(value.dtype for value in values)
+
+
+def is_inexact(value: Value) -> bool:
+    return value.dtype is not None and bool(jax.dtypes.issubdtype(value.dtype, jnp.inexact))

@@ -1,0 +1,189 @@
+"""From the IR to JAX: evaluating a graph is an ordinary, traceable JAX computation."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import source_info_util
+
+from . import _compat
+from ._import import select
+from ._ir import CAST, FLOAT32, HALF_TYPES, Constant, Graph, Node, Value, dtypes_of, is_inexact
+from ._wide import wide_product
+
+# Called as `watcher(node, operands, run)` in place of `run(node, operands)`, in bodies too.
+Watcher = Callable[[Node, list[Any], Callable[[Node, list[Any]], list[Any]]], list[Any]]
+_WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    token = _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
+
+def lower(graph: Graph) -> Callable[..., list[Any]]:
+    """The graph as a JAX function from its inputs to the list of its outputs."""
+    return functools.partial(evaluate, graph)
+
+
+def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
+    arrays: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    last_reader = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
+    for value in graph.outputs:
+        last_reader.pop(value, None)
+
+    def read(value: Value) -> Any:
+        return value.data if isinstance(value, Constant) else arrays[value]
+
+    base, watcher = source_info_util.current_name_stack(), _WATCHER.get()
+    for node in graph.nodes:
+        origin = node.origin
+        name_stack = base if origin.name_stack is None else base + origin.name_stack
+        with (
+            source_info_util.user_context(origin.traceback, name_stack=name_stack),
+            contextlib.nullcontext() if origin.context is None else origin.context.manager,
+        ):
+            operands = [read(value) for value in node.inputs]
+            results = run_node(node, operands) if watcher is None else watcher(node, operands, run_node)
+        arrays.update(zip(node.outputs, results, strict=True))
+        # Eager calls would otherwise hold every activation until the end.
+        for value in (*node.inputs, *node.outputs):
+            if last_reader.get(value) is node:
+                arrays.pop(value, None)
+    return [read(value) for value in graph.outputs]
+
+
+def run_node(node: Node, operands: list[Any]) -> list[Any]:
+    if node.op == CAST:
+        (operand,) = operands
+        if "shape" in node.attrs:
+            operand = jnp.broadcast_to(operand, node.attrs["shape"])
+        return [lax.convert_element_type(operand, node.outputs[0].dtype)]
+    if node.call is not None:
+        return jax.tree.leaves(node.call(*operands))
+    if node.bodies:
+        return list(_CALLERS.get(node.op, _rebind)(node, operands))
+    if node.op == "dot_general" and _widens(node):
+
+        def product(lhs: Any, rhs: Any, **result_type: Any) -> Any:
+            return _compat.bind(node.primitive, {**node.attrs, **result_type}, [lhs, rhs])[0]
+
+        return [wide_product(product, *operands)]
+    return _compat.bind(node.primitive, node.attrs, operands)
+
+
+def _widens(node: Node) -> bool:
+    lhs, rhs = dtypes_of(node.inputs)
+    return node.attrs.get("preferred_element_type") == FLOAT32 and lhs == rhs and lhs in HALF_TYPES
+
+
+# Traced bodies, kept for as long as JAX keeps the jaxpr that they were rewritten from. JAX compiles a
+# loop once per jaxpr object, so without this each eager call would compile it again.
+_TRACED: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def _signature(graph: Graph) -> Hashable:
+    """What tells the rewrites of one jaxpr apart."""
+    nodes = tuple(
+        (node.op, node.call, node.decision, dtypes_of(node.outputs), getattr(node.rule, "signature", None))
+        for node in graph.walk()
+    )
+    return dtypes_of(graph.inputs), nodes
+
+
+def _traced_body(body: Graph, original: Any) -> Any:
+    versions = _TRACED.setdefault(original, {}) if _WATCHER.get() is None else {}
+    signature = _signature(body)
+    if signature not in versions:
+        versions[signature] = _compat.trace(lower(body), [value.aval for value in body.inputs])
+    return versions[signature]
+
+
+def _rebind(node: Node, operands: list[Any]) -> Sequence[Any]:
+    """Bind the primitive again with new bodies, which keeps every parameter that we do not know."""
+    closed = list(map(_traced_body, node.bodies, _compat.bodies(node.op, node.attrs)))
+    if node.op == "remat2" and closed[0].consts:  # The primitive cannot hold constants; the API hoists them.
+        prevent_cse = node.attrs["prevent_cse"] is not False
+        block = jax.checkpoint(lower(node.bodies[0]), policy=node.attrs["policy"], prevent_cse=prevent_cse)
+        return block(*operands)
+    return _compat.bind(node.primitive, _compat.with_bodies(node.op, node.attrs, closed), operands)
+
+
+def _shard_map(node: Node, operands: list[Any]) -> Any:
+    return _compat.shard_map_like(node.attrs, lower(node.bodies[0]))(*operands)
+
+
+def _custom_jvp(node: Node, operands: list[Any]) -> Any:
+    # The closures below outlive this call inside jaxprs, so they hold the parts and not the node.
+    rule, inexact = node.rule, [is_inexact(value) for value in node.outputs]
+    differentiable = [is_inexact(value) for value in node.inputs]
+    assert rule is not None
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        varied = tuple(
+            ok and not isinstance(t, SymbolicZero) for t, ok in zip(tangents, differentiable, strict=True)
+        )
+        values = evaluate(rule(varied)[0], *primals, *select(tangents, varied))
+        results, given = values[: len(inexact)], iter(values[len(inexact) :])
+        return results, [
+            next(given) if moves else zero_from_primal(result, symbolic_zeros=True)
+            for result, moves in zip(results, inexact, strict=True)
+        ]
+
+    function = jax.custom_jvp(_named_like(node))
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function(*operands)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Residuals:
+    arrays: list[Any]
+    varied: tuple[bool, ...] = field(metadata={"static": True})
+
+
+def _custom_vjp(node: Node, operands: list[Any]) -> Any:
+    rule, inexact = node.rule, [is_inexact(value) for value in node.outputs]
+    differentiable = [is_inexact(value) for value in node.inputs]
+    assert rule is not None
+
+    def forward(*primals: Any) -> tuple[list[Any], _Residuals]:
+        varied = tuple(ok and primal.perturbed for primal, ok in zip(primals, differentiable, strict=True))
+        values = evaluate(rule(varied)[0], *(primal.value for primal in primals))
+        return values[: len(inexact)], _Residuals(values[len(inexact) :], varied)
+
+    def backward(residuals: _Residuals, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        dense = [
+            _compat.zeros_for(ct) if isinstance(ct, SymbolicZero) else ct for ct in select(cotangents, inexact)
+        ]
+        given = iter(evaluate(rule(residuals.varied)[1], *residuals.arrays, *dense))
+        return tuple(next(given) if moves else None for moves in residuals.varied)
+
+    function = jax.custom_vjp(_named_like(node))
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function(*operands)
+
+
+def _named_like(node: Node) -> Callable[..., list[Any]]:
+    body = node.bodies[0]
+
+    def run(*operands: Any) -> list[Any]:
+        return evaluate(body, *operands)
+
+    run.__name__ = run.__qualname__ = _compat.function_name(node.attrs["call_jaxpr"])
+    return run
+
+
+_CALLERS = {"shard_map": _shard_map, "custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}

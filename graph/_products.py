@@ -1,0 +1,59 @@
+"""The size of matrix products and convolutions."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from . import _compat
+from ._ir import Graph, Node
+
+_PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
+
+
+def contraction(node: Node) -> Any:
+    """How many terms each result element of a product sums. Symbolic under `jax.export`."""
+    lhs, rhs = (value.shape for value in node.inputs[:2])
+    match node.op:
+        case "dot_general":
+            return math.prod(lhs[axis] for axis in node.attrs["dimension_numbers"][0][0])
+        case "ragged_dot_general":
+            numbers = node.attrs["ragged_dot_dimension_numbers"].dot_dimension_numbers
+            return math.prod(lhs[axis] for axis in numbers[0][0])
+        case "conv_general_dilated":
+            return math.prod(rhs[axis] for axis in node.attrs["dimension_numbers"].rhs_spec[1:])
+        case "conv2d":
+            return math.prod(rhs[1:])
+        case "conv2d_transpose":
+            return rhs[0] // node.attrs["groups"] * math.prod(rhs[2:])
+        case _:
+            return lhs[-1]
+
+
+def flops(node: Node) -> int:
+    """Multiplications and additions of one forward run of a product, leaving out dilation's zeros."""
+    query, other = (value.shape for value in node.inputs[:2])
+    result = math.prod(node.outputs[0].shape)
+    if node.op == "attention":
+        return int(2 * other[1] * (math.prod(query) + result))
+    if node.op == "conv2d_transpose":
+        return int(2 * math.prod(query) * math.prod(other[1:]))
+    return int(2 * result * contraction(node) // math.prod(node.attrs.get("lhs_dilation", ())))
+
+
+def runs(graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
+    """Every node with how often it runs. A while loop and each branch of a cond count once."""
+    for node in graph.nodes:
+        yield node, times
+        for body in node.bodies:
+            yield from runs(body, times * node.attrs["length"] if node.op == "scan" else times)
+
+
+def hides_products(node: Node) -> bool:
+    """Whether a node whose bodies we cannot enter holds a product."""
+
+    def search(params: Any) -> bool:
+        jaxprs = (_compat.open_up(jaxpr)[0] for jaxpr in _compat.nested_jaxprs(params))
+        equations = (eqn for jaxpr in jaxprs for eqn in jaxpr.eqns)
+        return any(eqn.primitive.name in _PRODUCT_PRIMITIVES or search(eqn.params) for eqn in equations)
+
+    return node.primitive is not None and not node.bodies and search(node.attrs)

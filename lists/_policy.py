@@ -1,0 +1,100 @@
+"""The options of a rewrite, as one immutable value."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._errors import bad_option, did_you_mean
+from ._lists import family_of
+from ._selector import parse
+
+_DTYPES = {
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+_LEVELS = ("O0", "O1", "O2")
+
+
+@dataclass(frozen=True, init=False)
+class Policy:
+    """How to rewrite a function.
+
+    Args:
+        dtype: The half type, "bfloat16" or "float16".
+        level: "O0" changes nothing, "O1" rounds only around products, "O2" also stores activations in half.
+        allow: Selectors of ops to run in half whatever the rules say.
+        deny: Selectors of ops to keep in fp32. They beat `allow`.
+        wide: Selectors of products that keep half operands but return fp32.
+        fuse: Whether to replace attention and cross-entropy by faster equivalents.
+        reasons: Why a selector is there. Reports show it; it does not affect equality.
+    """
+
+    dtype: str
+    level: str
+    allow: tuple[str, ...]
+    deny: tuple[str, ...]
+    wide: tuple[str, ...]
+    fuse: bool
+    reasons: Mapping[str, str] = field(compare=False, repr=False)
+
+    def __init__(
+        self,
+        *,
+        dtype: Any = "bfloat16",
+        level: str = "O1",
+        allow: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        wide: Iterable[str] = (),
+        fuse: bool = True,
+        reasons: Mapping[str, str] | None = None,
+    ) -> None:
+        if not isinstance(fuse, bool):
+            raise bad_option(f"fuse is {fuse!r}.", "pass True or False.")
+        fields = {
+            "dtype": _dtype(dtype),
+            "level": _level(level),
+            "allow": _selectors("allow", allow),
+            "deny": _selectors("deny", deny),
+            "wide": _selectors("wide", wide),
+            "fuse": fuse,
+            "reasons": dict(reasons or {}),
+        }
+        vars(self).update(fields)
+        _check_lists(self)
+
+
+def _dtype(dtype: Any) -> str:
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    spelling = name.strip().lower()
+    if spelling not in _DTYPES:
+        hint = "" if "32" in spelling else did_you_mean(spelling, _DTYPES)
+        fix = 'use dtype="float16" or dtype="bfloat16"; level="O0" keeps float32.'
+        raise bad_option(f"{name!r} is not a half-precision dtype.{hint}", fix)
+    return _DTYPES[spelling]
+
+
+def _level(level: Any) -> str:
+    spelling = str(level).strip().upper()
+    if spelling not in _LEVELS:
+        raise bad_option(f"Unknown level {level!r}.", 'use "O0", "O1" or "O2" (the letter O, then a digit).')
+    return spelling
+
+
+def _selectors(option: str, given: Iterable[str]) -> tuple[str, ...]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for text in texts:
+        if not isinstance(text, str):
+            raise bad_option(f"{option} holds {text!r}.", 'pass strings, such as ["conv2d", "scope:head"].')
+        parse(text)
+    return tuple(sorted(set(texts)) if isinstance(given, set | frozenset) else dict.fromkeys(texts))
+
+
+def _check_lists(policy: Policy) -> None:
+    for option, texts in (("allow", policy.allow), ("wide", policy.wide)):
+        for text in texts:
+            if text in policy.deny:
+                raise bad_option(f"{text!r} is in both {option} and deny.", "remove it from one of them.")
+    for text in policy.allow:
+        family = family_of(text)
+        if family.pinned and text in family.ops:
+            raise bad_option(f"{text!r} cannot run in half: {family.reason}.", "remove it from allow.")
