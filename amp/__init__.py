@@ -45,7 +45,15 @@ _HOMES = {
     "model": "_model",
     "train_step": "_train",
     **dict.fromkeys(
-        ("ScalerState", "keep_if_finite", "loss_scaled", "scale_loss", "scaler_state", "unscale", "value_and_grad"),
+        (
+            "ScalerState",
+            "keep_if_finite",
+            "loss_scaled",
+            "scale_loss",
+            "scaler_state",
+            "unscale",
+            "value_and_grad",
+        ),
         "_scaling",
     ),
 }

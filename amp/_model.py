@@ -31,7 +31,9 @@ class Model:
         self.policy = policy
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        fix = "use net.init(key, *args), then net.apply(params, state, *args); leave inner blocks undecorated."
+        fix = (
+            "use net.init(key, *args), then net.apply(params, state, *args); leave inner blocks undecorated."
+        )
         raise TypeError(explain("A model cannot be called without its parameters.", fix))
 
     def init(self, key: Array, /, *args: Any, **kwargs: Any) -> tuple[Arrays, Arrays]:
@@ -104,11 +106,15 @@ class Model:
 
         def call(given: dict[str, Any]) -> tuple[Any, Arrays]:
             if record_into is None:
-                frame = Frame({"params": given["(params)"], "state": given["(state)"]}, given["(key)"], training)
+                frame = Frame(
+                    {"params": given["(params)"], "state": given["(state)"]}, given["(key)"], training
+                )
             else:
                 frame = Frame(None, given["(key)"], training, record_into)
             offered = {"key": given["(key)"], "training": training}
-            named = {name: given[name] for name in keywords} | {k: v for k, v in offered.items() if k in wants}
+            named = {name: given[name] for name in keywords} | {
+                k: v for k, v in offered.items() if k in wants
+            }
             with running(frame):
                 result = self._fn(*(given[name] for name in positional), **named)
             return result, {**given["(state)"], **frame.updates}

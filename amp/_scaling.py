@@ -84,7 +84,9 @@ def loss_scaled(
 
     def update(grads: Any, state: ScalerState, params: Any = None, **extra: Any) -> tuple[Any, ScalerState]:
         if not isinstance(state, ScalerState):
-            fix = "use the state from this optimizer's init; to resume, `opt.init(params)._replace(inner=old)`."
+            fix = (
+                "use the state from this optimizer's init; to resume, `opt.init(params)._replace(inner=old)`."
+            )
             raise TypeError(explain(f"The optimizer state is a {type(state).__name__}.", fix))
         finite = all_finite(grads)
         if axis_name is not None:
@@ -189,7 +191,9 @@ def _find(node: Any, wrapper: str | None = None) -> Iterator[tuple[ScalerState, 
         yield node, wrapper
         return
     if _is_optax_state(node) and not (type(node) is tuple and all(isinstance(p, ScalerState) for p in node)):
-        wrapper = wrapper or ("optax.chain" if type(node) is tuple else type(node).__name__.removesuffix("State"))
+        wrapper = wrapper or (
+            "optax.chain" if type(node) is tuple else type(node).__name__.removesuffix("State")
+        )
     for child in jax.tree.leaves(node, is_leaf=lambda part: part is not node):
         if child is not node:
             yield from _find(child, wrapper)
@@ -214,7 +218,9 @@ def scaler_state(opt_state: Any) -> ScalerState:
             f"amp.loss_scaled is inside {wrapper}, but must be outermost: a transformation around it can hide "
             "an overflow, or keep it in its own state for good."
         )
-        raise ValueError(explain(cause, "write amp.loss_scaled(optax.chain(...)), with MultiSteps inside too."))
+        raise ValueError(
+            explain(cause, "write amp.loss_scaled(optax.chain(...)), with MultiSteps inside too.")
+        )
     # NNX wraps each array in a variable.
     return ScalerState._make((*(jax.tree.leaves(field)[0] for field in state[:-1]), state.inner))
 

@@ -132,6 +132,21 @@ def function_name(jaxpr: Any) -> str:
 def zeros_for(symbolic_zero: Any) -> Any:
     """An array in place of a `SymbolicZero`, sharded and varying over the mesh as its type says."""
     aval = symbolic_zero.aval
-    zeros = jax.lax.full(aval.shape, 0, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding)
+    zeros = jax.lax.full(
+        aval.shape, 0, aval.dtype, sharding=None if aval.sharding.mesh.empty else aval.sharding
+    )
     varying = tuple(aval.manual_axis_type.varying)
     return jax.lax.pcast(zeros, varying, to="varying") if varying else zeros
+
+
+def guard_widened(result: Any, operand_dtype: Any) -> Any:
+    """Before JAX 0.12, the CPU has no kernel for a bf16 product with an fp32 result once XLA has folded a
+    later transpose into it."""
+    affected = operand_dtype == jax.numpy.bfloat16 and jax.__version_info__ < (0, 12)
+    return jax.lax.optimization_barrier(result) if affected and platform() == "cpu" else result
+
+
+def platform() -> str:
+    """Where computations run unless their inputs say otherwise."""
+    device = jax.config.jax_default_device
+    return str(getattr(device, "platform", device) or jax.default_backend())

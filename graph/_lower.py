@@ -166,7 +166,8 @@ def _custom_vjp(node: Node, operands: list[Any]) -> Any:
 
     def backward(residuals: _Residuals, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         dense = [
-            _compat.zeros_for(ct) if isinstance(ct, SymbolicZero) else ct for ct in select(cotangents, inexact)
+            _compat.zeros_for(ct) if isinstance(ct, SymbolicZero) else ct
+            for ct in select(cotangents, inexact)
         ]
         given = iter(evaluate(rule(residuals.varied)[1], *residuals.arrays, *dense))
         return tuple(next(given) if moves else None for moves in residuals.varied)

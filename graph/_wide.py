@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from ._compat import guard_widened
+
 
 def wide_product(product: Callable[..., Array], lhs: Array, rhs: Array) -> Array:
     """Run the bilinear `product(lhs, rhs, preferred_element_type=...)` with an fp32 result.
@@ -17,7 +19,8 @@ def wide_product(product: Callable[..., Array], lhs: Array, rhs: Array) -> Array
     """
 
     def wide(a: Array, b: Array) -> Array:
-        return product(a, b, preferred_element_type=jnp.float32)
+        result: Array = guard_widened(product(a, b, preferred_element_type=jnp.float32), a.dtype)
+        return result
 
     def jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
         (a, b), (da, db) = primals, tangents

@@ -87,13 +87,17 @@ def _assign_rule(node: Node, rule: Rule, decision: Decision, facts: Facts) -> Ru
         if is_jvp:
             tangents = [Past(past.weights, tangent=True) for past in select(pasts, varied)]
             dtypes = (*decision.operands, *select(decision.operands, varied))
-            return (_assign_part(first, dtypes, pasts + tangents, uses + select(uses, inexact), policy, wish),)
+            return (
+                _assign_part(first, dtypes, pasts + tangents, uses + select(uses, inexact), policy, wish),
+            )
         return (
             _assign_part(first, decision.operands, pasts, uses, policy, wish),
             *(_assign_part(graph, dtypes_of(graph.inputs), [], [], policy, wish) for graph in backward),
         )
 
-    return rewritten_rule(rule, rewrite, (policy, node.origin.scope, tuple(uses), wish, *(p.weights for p in pasts)))
+    return rewritten_rule(
+        rule, rewrite, (policy, node.origin.scope, tuple(uses), wish, *(p.weights for p in pasts))
+    )
 
 
 def _assign_part(

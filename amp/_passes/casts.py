@@ -118,7 +118,9 @@ def _cast_rule(node: Node, rule: Rule, decision: Decision) -> Rule:
 
     def rewrite(graphs: tuple[Graph, ...], varied: tuple[bool, ...]) -> tuple[Graph, ...]:
         if is_jvp:
-            return (insert_casts(graphs[0], (*decision.operands, *select(decision.operands, varied)), results),)
+            return (
+                insert_casts(graphs[0], (*decision.operands, *select(decision.operands, varied)), results),
+            )
         return tuple(map(insert_casts, graphs))
 
     return rewritten_rule(rule, rewrite, decision)

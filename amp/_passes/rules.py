@@ -240,4 +240,6 @@ def _joins_branches(node: Node, have: Sequence[Any], facts: Facts) -> bool:
     if uniform or not all(value.shape for value in node.inputs):
         return False  # A scalar is never rounded.
     whole = [value.shape == node.outputs[0].shape for value in node.inputs]
-    return all(whole) or any(is_whole and dtype == facts.half for is_whole, dtype in zip(whole, have, strict=True))
+    return all(whole) or any(
+        is_whole and dtype == facts.half for is_whole, dtype in zip(whole, have, strict=True)
+    )
