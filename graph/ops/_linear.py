@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -85,7 +86,7 @@ def embedding(ids: ArrayLike, weight: ArrayLike) -> Array:
     (weight,) = _check.data("embedding", weight=weight)
     _check.rank("embedding's weight", weight, "[vocabulary, features]", 2)
     rows = _check.indices("embedding's ids", ids)
-    if isinstance(ids, int | np.generic | np.ndarray | Array) and not _check.is_traced(ids):
+    if not any(map(_check.is_traced, jax.tree.leaves(ids))):
         known, count = np.asarray(ids), weight.shape[0]
         outside = known[(known < 0) | (known >= count)]
         if outside.size:
