@@ -20,7 +20,8 @@ def dump(arguments: argparse.Namespace) -> None:
     options: Any = {
         name: getattr(arguments, name) for name in ("dtype", "level", "allow", "deny", "wide", "fuse")
     }
-    rewritten = rewrite(target._record(args, {}).graph, policy_from({**options, "policy": target.policy}))
+    options["policy"] = target.policy
+    rewritten = rewrite(target._record(args, {}).graph, policy_from(options))
     if arguments.format == "table" and not arguments.output:
         Console().print(Report(rewritten))
         return

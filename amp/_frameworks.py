@@ -26,7 +26,7 @@ class PureCall:
     finish: Callable[[Any], Any]
 
 
-def pure_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> PureCall:
+def pure_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> PureCall:
     # The weights of a bound method or a partial application are arguments like any others.
     while type(fn) is functools.partial:
         fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
@@ -51,7 +51,9 @@ def _with_nnx(nnx: Any, trees: dict[str, Any], run: Callable[[dict[str, Any]], A
     def is_nnx(item: Any) -> bool:
         return isinstance(item, nnx.Pytree | nnx.Variable)
 
-    flat = {name: jax.tree.flatten_with_path(tree, is_leaf=is_nnx) for name, tree in trees.items()}
+    flat: dict[str, Any] = {
+        name: jax.tree.flatten_with_path(tree, is_leaf=is_nnx) for name, tree in trees.items()
+    }
     objects = {
         name + jax.tree_util.keystr(path): leaf
         for name, (pairs, _) in flat.items()

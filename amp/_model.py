@@ -132,7 +132,7 @@ def _key_shape() -> Any:
 
 def _check_key(key: Any, usage: str) -> None:
     dtype = getattr(key, "dtype", None)
-    if dtype is None or not (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32):
+    if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32):
         raise TypeError(explain("The key is not a JAX random key.", f"call {usage} with jax.random.key(0)."))
 
 

@@ -156,7 +156,7 @@ def _report_if(stuck: Array, scale: Array) -> None:
 
 
 def _is_inexact(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(jnp.result_type(leaf), jnp.inexact)
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
 def all_finite(tree: Any) -> Array:
@@ -215,8 +215,8 @@ def scaler_state(opt_state: Any) -> ScalerState:
     ((state, wrapper),) = found
     if wrapper is not None:
         cause = (
-            f"amp.loss_scaled is inside {wrapper}, but must be outermost: a transformation around it can hide "
-            "an overflow, or keep it in its own state for good."
+            f"amp.loss_scaled is inside {wrapper}, but must be outermost: a transformation around it can "
+            "hide an overflow, or keep it in its own state for good."
         )
         raise ValueError(
             explain(cause, "write amp.loss_scaled(optax.chain(...)), with MultiSteps inside too.")
@@ -226,16 +226,16 @@ def scaler_state(opt_state: Any) -> ScalerState:
 
 
 def _widened(value: Any) -> Array:
-    value = jnp.asarray(value)
-    return value.astype(jnp.float32) if value.dtype in HALF_TYPES else value
+    array = jnp.asarray(value)
+    return array.astype(jnp.float32) if array.dtype in HALF_TYPES else array
 
 
 def scale_loss(loss: Any, opt_state: Any) -> Array:
     """The loss in fp32, times the current scale."""
-    loss = _widened(loss)
-    if not _is_inexact(loss):
-        raise TypeError(explain(f"The loss has dtype {loss.dtype}.", "return a floating-point loss."))
-    return loss * scaler_state(opt_state).scale.astype(loss.dtype)
+    wide = _widened(loss)
+    if not _is_inexact(wide):
+        raise TypeError(explain(f"The loss has dtype {wide.dtype}.", "return a floating-point loss."))
+    return wide * scaler_state(opt_state).scale.astype(wide.dtype)
 
 
 def unscale(grads: T, opt_state: Any) -> T:

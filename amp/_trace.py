@@ -52,7 +52,7 @@ def trace(
     they are found again among the jaxpr's constants; so `int(x)` and a derivative rule that closes over an
     argument work as they do without us.
     """
-    flat = {name: jax.tree.flatten_with_path(tree) for name, tree in trees.items()}
+    flat: dict[str, Any] = {name: jax.tree.flatten_with_path(tree) for name, tree in trees.items()}
     paths = [_path_text(name, path) for name, (pairs, _) in flat.items() for path, _ in pairs]
     given = [leaf for pairs, _ in flat.values() for _, leaf in pairs]
     leaves = given if abstract else list(map(_on_device, given))

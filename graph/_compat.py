@@ -148,5 +148,5 @@ def guard_widened(result: Any, operand_dtype: Any) -> Any:
 
 def platform() -> str:
     """Where computations run unless their inputs say otherwise."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return str(getattr(device, "platform", device) or jax.default_backend())

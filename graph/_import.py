@@ -140,7 +140,7 @@ def _trace_jvp(
 def _trace_vjp(
     of_varied: Callable[..., Any], avals: list[Any], varied: tuple[bool, ...], inexact_results: list[Value]
 ) -> list[Any]:
-    layout = []
+    layout: list[Any] = []
 
     def forward(*operands: Any) -> list[Any]:
         _, pullback, results = jax.vjp(of_varied(operands), *select(operands, varied), has_aux=True)

@@ -100,7 +100,7 @@ Rule = Callable[[tuple[bool, ...]], tuple["Graph", ...]]
 def rewritten_rule(
     rule: Rule, rewrite: Callable[[tuple["Graph", ...], tuple[bool, ...]], tuple["Graph", ...]], key: Hashable
 ) -> Rule:
-    """Compose a pass onto a rule. `key` stands for the pass, as a cache cannot compare graphs not yet traced."""
+    """Compose a pass onto a rule. `key` stands for the pass in caches, which cannot see into it."""
     composed = functools.cache(lambda varied: rewrite(rule(varied), varied))
     vars(composed)["signature"] = (getattr(rule, "signature", None), key)
     return composed
@@ -151,4 +151,4 @@ def dtypes_of(values: Sequence[Value]) -> tuple[Any, ...]:
 
 
 def is_inexact(value: Value) -> bool:
-    return value.dtype is not None and bool(jax.dtypes.issubdtype(value.dtype, jnp.inexact))
+    return value.dtype is not None and bool(jnp.issubdtype(value.dtype, jnp.inexact))

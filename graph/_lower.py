@@ -111,7 +111,7 @@ def _traced_body(body: Graph, original: Any) -> Any:
     return versions[signature]
 
 
-def _rebind(node: Node, operands: list[Any]) -> Sequence[Any]:
+def _rebind(node: Node, operands: list[Any]) -> Any:
     """Bind the primitive again with new bodies, which keeps every parameter that we do not know."""
     closed = list(map(_traced_body, node.bodies, _compat.bodies(node.op, node.attrs)))
     if node.op == "remat2" and closed[0].consts:  # The primitive cannot hold constants; the API hoists them.

@@ -66,7 +66,7 @@ def op(name: str, *, data: int = 1) -> Callable[[Callable[..., Any]], Callable[.
         @functools.wraps(compute)
         def apply(*operands: Any, **attrs: Hashable) -> Any:
             present = tuple(operand is not None for operand in operands)
-            precision = jax.config.jax_default_matmul_precision
+            precision = jax.default_matmul_precision.value
             call = OpCall(name, compute, data, present, tuple(attrs.items()), precision)
             return call(*(operand for operand in operands if operand is not None))
 

@@ -34,7 +34,7 @@ def type_text(value: Value) -> str:
 
 
 def printable(text: str) -> str:
-    """A user's text with control characters escaped, so that it can neither break a line nor drive a terminal."""
+    """A user's text with control characters escaped, so that it cannot break a line or drive a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -56,6 +56,6 @@ def _stays_fp32_unasked(node: Node, wishes: Wishes) -> bool:
 
 def _not_entered(node: Node) -> str:
     return (
-        f"{node.op} at {node.origin.source} holds matmuls or convolutions, but cannot be entered, so they keep "
-        "their traced dtypes. Apply amp.autocast inside it, or accept that with `with amp.full_precision():`."
+        f"{node.op} at {node.origin.source} holds matmuls or convolutions, but cannot be entered, so they "
+        "keep their traced dtypes. Apply amp.autocast inside it, or put it in `amp.full_precision()`."
     )

@@ -103,7 +103,7 @@ def _assign_rule(node: Node, rule: Rule, decision: Decision, facts: Facts) -> Ru
 def _assign_part(
     graph: Graph, dtypes: Sequence[Any], pasts: list[Past], uses: list[Use], policy: Policy, wish: Wish | None
 ) -> Graph:
-    of_inputs = dict(zip(graph.inputs, pasts, strict=False))
+    of_inputs: dict[Value, Past] = dict(zip(graph.inputs, pasts, strict=False))
     # The outputs that `uses` leaves out are residuals and cotangents, on their way to other products.
     of_outputs: defaultdict[Value, Use] = defaultdict(lambda: Use.NONE)
     for i, value in enumerate(graph.outputs):

@@ -48,7 +48,7 @@ class Facts:
 
     @property
     def half(self) -> DType:
-        return np.dtype(getattr(jnp, self.policy.dtype))
+        return np.dtype(self.policy.dtype)
 
 
 def as_traced(node: Node, reason: str) -> Decision:

@@ -52,7 +52,7 @@ def find_wishes(
             wish = _strongest(node, found, denied)
             if wish is not None:
                 wishes[node.origin] = wish
-            # A loop that is handed a weight is not itself a reader of it, but one that is named is meant whole.
+            # A loop that is handed a weight is not a reader of it, but one that is named is meant whole.
             whole = denied or (wish if node.op in policy.deny else None)
             for inner in node.bodies:
                 visit(inner, whole)

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extra pip requirements, as in PINS=jax==0.10.2. Give each set its own VENV.
+PINS ?=
+# JAX's extra for the NVIDIA driver, if there is a GPU. `make demo CUDA=` stays on the CPU.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', *' 'NR == 1 && int($$1) >= 525 { print (int($$1) >= 580 && $$2 >= 7.5 ? "cuda13" : "cuda12") }')
+
+BIN := $(VENV)/bin
+comma := ,
+
+.PHONY: demo test test-models lint
+
+demo: $(VENV)/.installed-examples
+	$(BIN)/python examples/digits.py $(ARGS)
+
+# By default each worker would claim most of a GPU's memory.
+test test-models: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-models: $(VENV)/.installed-dev $(VENV)/.installed-models
+	$(BIN)/python -m pytest -m download $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Not bin/python, which a failed `venv` leaves behind.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "ampgraph needs Python 3.11 or newer, but $(PYTHON) is older or does not run." >&2; \
+		echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing ampgraph[$*] into $(VENV). This can take a few minutes."
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
+		--editable '.[$*$(addprefix $(comma),$(CUDA))]' $(PINS)
+	@touch $@
