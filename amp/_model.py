@@ -14,7 +14,7 @@ from ._passes import rewrite
 from ._report import Report
 from ._run import run
 from ._trace import Traced, by_name, trace
-from .graph._frame import Frame, Variable, running
+from .graph._frame import Frame, Variable, run_in
 from .graph._ir import Graph
 from .graph._source import explain
 from .lists import Policy
@@ -101,6 +101,7 @@ class Model:
     ) -> tuple[dict[str, Any], Callable[[dict[str, Any]], tuple[Any, Arrays]]]:
         """The named inputs of one run, and the pure function of them."""
         positional = by_name(self._fn, args)
+        training = positional.get("training", training)
         keywords = {name: value for name, value in kwargs.items() if name not in ("key", "training")}
         wants = inspect.signature(self._fn).parameters.keys() - positional.keys()
 
@@ -115,8 +116,7 @@ class Model:
             named = {name: given[name] for name in keywords} | {
                 k: v for k, v in offered.items() if k in wants
             }
-            with running(frame):
-                result = self._fn(*(given[name] for name in positional), **named)
+            result = run_in(frame, lambda: self._fn(*(given[name] for name in positional), **named))
             return result, {**given["(state)"], **frame.updates}
 
         return {"(params)": params, "(state)": state, "(key)": key, **positional, **keywords}, call

@@ -2,21 +2,24 @@
 
 import contextlib
 import itertools
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-from ._source import Source, caller, explain
+from ._repeats import Repeat, notes_on, repeats
+from ._source import Source, caller, explain, stack
 
+T = TypeVar("T")
 Initializer = Callable[..., Any]
 Kind = Literal["params", "state"]
 
@@ -62,18 +65,29 @@ class Frame:
 
 
 _FRAME: ContextVar[Frame | None] = ContextVar("frame", default=None)
+# JAX would reuse the trace of a `jit` or `checkpoint` block and so skip its layers. A new epoch makes those
+# caches miss. It starts only after a layer ran inside such a block, because every other cache misses too.
 _EPOCH = jax.make_user_context(default_value=None)
 _EPOCHS = itertools.count()
+_THREAD = threading.local()
 
 
-@contextlib.contextmanager
-def running(frame: Frame) -> Iterator[Frame]:
+def _new_epoch() -> int:
+    epoch = _THREAD.epoch = next(_EPOCHS)
+    return epoch
+
+
+def run_in(frame: Frame, fn: Callable[[], T]) -> T:
+    """Call a model function, whose layers then use `frame`."""
+    outer = _FRAME.get()
     token = _FRAME.set(frame)
     try:
-        with _EPOCH(next(_EPOCHS)):
-            yield frame
+        with _EPOCH(_THREAD.epoch if hasattr(_THREAD, "epoch") else _new_epoch()):
+            return fn()
     finally:
         _FRAME.reset(token)
+        if outer is not None:  # The outer model must not meet this one's traces either.
+            _EPOCH(_new_epoch()).__enter__()
 
 
 def _current() -> Frame:
@@ -82,10 +96,30 @@ def _current() -> Frame:
     if frame is None:
         fix = "call it inside a function decorated with @amp.model, or use amp.graph.ops on your own arrays."
         raise RuntimeError(explain("A layer was called outside a model.", fix))
-    # JAX would reuse the trace of a `jit` or `checkpoint` block and so skip its layers. A new context
-    # value makes those caches miss; `running` restores the old one.
-    _EPOCH(next(_EPOCHS)).__enter__()
+    if get_opaque_trace_state() != frame.trace:
+        _EPOCH(_new_epoch()).__enter__()  # `run_in` restores the old one.
+    for repeat in _repeats():
+        if repeat.is_loop:
+            _rewind_if_repeated(frame, repeat)
     return frame
+
+
+def _repeats() -> Iterator[Repeat]:
+    """The loops and `vmap`s between the model function and the running layer."""
+    return repeats(itertools.takewhile(lambda caller: caller.f_code is not run_in.__code__, stack()))
+
+
+def _rewind_if_repeated(frame: Frame, loop: Repeat) -> None:
+    """JAX may call a loop body again (for a remainder, a promoted carry): it must get the same weights."""
+    if notes_on(loop.body):
+        return
+    notes_on(loop.body)["seen"] = True
+    parent = frame.scopes[-1]
+    start = (parent.counts.copy(), len(frame.variables))
+    counts, made = notes_on(loop.call).setdefault(loop.body.f_code, start)
+    parent.counts = counts.copy()
+    while len(frame.variables) > made:
+        frame.variables.popitem()
 
 
 def _check_name(name: str) -> None:
@@ -165,9 +199,17 @@ def next_key() -> Array:
     if frame.key is None:
         fix = "pass key=jax.random.key(...) to apply or the training step, or training=False to apply."
         raise ValueError(explain("This model draws random numbers but was given no key.", fix))
+    if repeat := next(_repeats(), None):
+        cause = f"A random key is drawn inside {repeat.name}, where every element would get the same one."
+        fix = "draw keys = jax.random.split(layers.next_key(), n) outside, and pass each element its own."
+        raise ValueError(explain(cause, fix))
     frame.draws += 1
     return jax.random.fold_in(frame.key, frame.draws)
 
 
 def is_training() -> bool:
-    return _current().training
+    training = _current().training
+    if isinstance(training, jax.core.Tracer):
+        fix = 'make it static: jax.jit(net.apply, static_argnames="training").'
+        raise TypeError(explain("The model's training flag is a traced array.", fix))
+    return bool(training)

@@ -19,9 +19,13 @@ def verify(graph: Graph) -> None:
         _compat.trace(lambda *arguments: evaluate(graph, *arguments), [value.aval for value in graph.inputs])
 
 
+class _InvalidGraph(ValueError):
+    """Passes through the nodes around a faulty body, so that the innermost one is named."""
+
+
 def _fault(node: Node, cause: str) -> ValueError:
     fix = "build nodes with amp.graph.record, which derives their types."
-    return ValueError(explain(f"Invalid graph: {node.op} {cause}.", fix, node.origin.source))
+    return _InvalidGraph(explain(f"Invalid graph: {node.op} {cause}.", fix, node.origin.source))
 
 
 def _check_assignments(graph: Graph, assigned: set[Value]) -> None:
@@ -46,8 +50,11 @@ def _check_assignments(graph: Graph, assigned: set[Value]) -> None:
 def _check_types(node: Node, operands: list[Any], run: Any) -> list[Any]:
     try:
         results: list[Any] = run(node, operands)
-    except TypeError as error:
-        raise _fault(node, f"rejects its operands ({error})") from error
+    except _InvalidGraph:
+        raise
+    except (TypeError, ValueError) as error:
+        summary = str(error).partition("\n")[0].rstrip(".")
+        raise _fault(node, f"rejects its operands ({summary})") from error
     declared = [type_text(value) for value in node.outputs]
     derived = [type_text(Value(jax.typeof(result))) for result in results]
     if declared != derived:

@@ -350,7 +350,7 @@ def dropout(
 ) -> Array:
     """`ops.dropout` while training, which defaults to the model's flag; otherwise `x`.
 
-    The key defaults to `next_key()`. A loop body is traced once, so pass it a `key` for each iteration.
+    The key defaults to `next_key()`. In a loop body or under `vmap`, pass each element its own `key`.
     """
     with _frame.scope(name, kind="dropout"):
         rate = _check.number("dropout's rate", rate, 0, 1)
