@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -61,6 +62,11 @@ def loss_scaled(
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         cause = f"amp.loss_scaled needs an Optax optimizer, not {inner!r}."
         raise TypeError(explain(cause, "write amp.loss_scaled(optax.adamw(1e-3))."))
+    scales = {"initial_scale": initial_scale, "min_scale": min_scale, "max_scale": max_scale}
+    factors = {"growth_factor": growth_factor, "backoff_factor": backoff_factor}
+    intervals = {"growth_interval": growth_interval, "backoff_interval": backoff_interval}
+    for name, number in (scales | factors | intervals).items():
+        _require(hasattr(number, "__float__"), f"{name}={number!r}", "a number")
     _require(0 < initial_scale < 2.0**127, f"initial_scale={initial_scale}", "a positive fp32 number")
     _require(
         not dynamic or 2.0**-126 <= min_scale <= initial_scale <= max_scale <= 2.0**127,
@@ -69,8 +75,10 @@ def loss_scaled(
     )
     _require(1 <= growth_factor < math.inf, f"growth_factor={growth_factor}", "a factor of at least 1")
     _require(0 < backoff_factor < 1, f"backoff_factor={backoff_factor}", "a factor between 0 and 1")
-    for name, steps in (("growth_interval", growth_interval), ("backoff_interval", backoff_interval)):
+    for name, steps in intervals.items():
         _require(1 <= steps < 2**31 and steps == int(steps), f"{name}={steps}", "a whole number of steps")
+    if isinstance(inner, optax.MultiSteps):  # It takes extra arguments, but its type does not say so.
+        inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)
     wrapped = optax.with_extra_args_support(inner)
 
     def init(params: Any) -> ScalerState:
@@ -101,7 +109,6 @@ def loss_scaled(
             scale = jnp.clip(state.scale * factor, float(min_scale), float(max_scale))
             at_floor = state.scale <= float(min_scale)
         stuck = jnp.where(~finite & at_floor, state.stuck_steps + 1, 0)
-        _report_if(stuck == _STUCK_STEPS, scale)
         # Adding -0.0 leaves every weight as it was; +0.0 would flip the sign of a negative zero.
         return jax.tree.map(lambda u: _choose(finite, u, -jnp.zeros_like(u)), updates), ScalerState(
             scale=scale,
@@ -109,7 +116,7 @@ def loss_scaled(
             total_skipped=state.total_skipped + (~finite).astype(jnp.int32),
             good_steps=jnp.where(grow, 0, good),
             bad_steps=jnp.where(shrink, 0, bad),
-            stuck_steps=stuck,
+            stuck_steps=_reported(stuck, scale),
             inner=choose(finite, inner_state, state.inner),
         )
 
@@ -131,28 +138,36 @@ def _refuse_half(params: Any) -> None:
             raise TypeError(explain(cause, "params = jax.tree.map(lambda p: p.astype(jnp.float32), params)"))
 
 
-def _warn_stuck(stuck: Any, scale: Any) -> None:
-    if stuck:  # Under vmap both branches of a cond run.
+def _warn_stuck(stuck: Any, scale: Any) -> Any:
+    if np.asarray(stuck):  # Under vmap both branches of a cond run.
         warnings.warn(
             f"Gradients were not finite for {_STUCK_STEPS} steps in a row at the lowest loss scale "
-            f"({float(scale):g}), so training is not advancing. Loss scaling cannot cure this: look for an "
-            'overflow in the forward pass or NaN in the data, or use dtype="bfloat16".',
+            f"({np.asarray(scale).item():g}), so training is not advancing. Loss scaling cannot cure this: "
+            'look for an overflow in the forward pass or NaN in the data, or use dtype="bfloat16".',
             RuntimeWarning,
             stacklevel=1,
         )
+    return np.zeros((), np.int32)
 
 
-def _call_host(stuck: Array, scale: Array) -> None:
-    jax.debug.callback(_warn_stuck, stuck, scale)
+def _call_host(stuck: Array, scale: Array) -> Any:
+    zero = jax.ShapeDtypeStruct((), jnp.int32)
+    return jax.pure_callback(_warn_stuck, zero, stuck, scale, vmap_method="sequential")
 
 
-def _do_nothing(stuck: Array, scale: Array) -> None:
-    pass
+def _do_nothing(stuck: Array, scale: Array) -> Array:
+    return jnp.zeros((), jnp.int32)
 
 
-def _report_if(stuck: Array, scale: Array) -> None:
-    """Python is called only on the step that reports. The branches are global so that JAX caches them."""
-    jax.lax.cond(stuck, _call_host, _do_nothing, stuck, scale)
+def _reported(stuck_steps: Array, scale: Array) -> Array:
+    """`stuck_steps`, by way of a warning that calls Python only on the step that reports.
+
+    The callback is kept alive by its result: a debug callback is an effect, which would take every step off
+    JAX's fast dispatch path. The branches are global so that JAX caches them.
+    """
+    stuck = stuck_steps == _STUCK_STEPS
+    zero: Array = jax.lax.cond(stuck, _call_host, _do_nothing, stuck, jax.lax.stop_gradient(scale))
+    return stuck_steps + zero
 
 
 def _is_inexact(leaf: Any) -> bool:

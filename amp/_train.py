@@ -46,7 +46,7 @@ def train_step(
             new_params, new_state = choose(taken, (new_params, new_state), (params, dict(state)))
         return new_params, new_state, opt_state, out
 
-    return jax.jit(step, donate_argnums=(0, 1, 2) if donate else ())
+    return jax.jit(step, static_argnames="training", donate_argnums=(0, 1, 2) if donate else ())
 
 
 def _loss_in(out: Any) -> Any:
