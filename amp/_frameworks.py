@@ -5,25 +5,28 @@ Neither is imported here: a framework that the user has not loaded cannot be in 
 
 import contextlib
 import functools
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from ._trace import by_name
 from .graph._source import explain, stack
 
+Trees = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class PureCall:
     """`finish(run(trees))` does what the call does, and `run` changes nothing outside itself."""
 
-    trees: dict[str, Any]
-    run: Callable[[dict[str, Any]], Any]
-    finish: Callable[[Any], Any]
+    trees: Trees
+    run: Callable[[Trees], Any]
+    finish: Callable[[Any], Any] = lambda result: result
 
 
 def pure_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> PureCall:
@@ -36,133 +39,190 @@ def pure_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> PureCall:
     # The extra names cannot be Python identifiers, so they cannot collide with a keyword.
     keywords = {name if name not in positional else f"{name}=": name for name in kwargs}
     trees = {"(self)": fn, **positional, **{key: kwargs[name] for key, name in keywords.items()}}
+    names = list(positional)
 
-    def run(given: dict[str, Any]) -> Any:
-        named = {name: given[key] for key, name in keywords.items()}
-        return given["(self)"](*(given[name] for name in positional), **named)
+    def run(given: Trees) -> Any:
+        with _refusing_outer_writes(given.values()):
+            named = {name: given[key] for key, name in keywords.items()}
+            return given["(self)"](*(given[name] for name in names), **named)
 
-    nnx = sys.modules.get("flax.nnx")
-    return PureCall(trees, run, lambda result: result) if nnx is None else _with_nnx(nnx, trees, run)
+    if "flax.nnx" in sys.modules and any(map(_is_nnx, jax.tree.leaves(trees, is_leaf=_is_nnx))):
+        return _on_nnx_copies(trees, run)
+    return PureCall(trees, run)
 
 
-def _with_nnx(nnx: Any, trees: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> PureCall:
-    """Split NNX objects outside the trace, merge copies inside, and write back the variables that changed."""
+def _nnx() -> Any:
+    return sys.modules["flax.nnx"]
 
-    def is_nnx(item: Any) -> bool:
-        return isinstance(item, nnx.Pytree | nnx.Variable)
 
-    flat: dict[str, Any] = {
-        name: jax.tree.flatten_with_path(tree, is_leaf=is_nnx) for name, tree in trees.items()
-    }
-    objects = {
-        name + jax.tree_util.keystr(path): leaf
-        for name, (pairs, _) in flat.items()
-        for path, leaf in pairs
-        if is_nnx(leaf)
-    }
-    if not objects:
-        return PureCall(trees, run, lambda result: result)
-    holders = {name for name, (pairs, _) in flat.items() if any(is_nnx(leaf) for _, leaf in pairs)}
-    # One split for all, so that a variable that two arguments share stays shared.
-    graphdef, state = nnx.split(objects)
-    originals = _variables(nnx, objects)
+def _is_nnx(item: Any) -> bool:
+    return isinstance(item, _nnx().Pytree | _nnx().Variable)
 
-    def plain(name: str) -> Any:
-        pairs, tree = flat[name]
-        return tree.unflatten(None if is_nnx(leaf) else leaf for _, leaf in pairs)
 
-    def run_on_copies(given: dict[str, Any]) -> Any:
-        copies = nnx.merge(graphdef, nnx.State(given["(nnx)"]), copy=True)
-        before = {path: jax.tree.leaves(variable) for path, variable in _variables(nnx, copies).items()}
-        arguments = dict(given)
-        for name in holders:
-            pairs, tree = flat[name]
-            others = tree.flatten_up_to(given[name])
-            keys = (name + jax.tree_util.keystr(path) for path, _ in pairs)
-            arguments[name] = tree.unflatten(map(copies.get, keys, others))
+# Every NNX module and variable of a call, by a number that an object and its copy share.
+Objects = dict[int, Any]
+
+
+def _on_nnx_copies(trees: Trees, run: Callable[[Trees], Any]) -> PureCall:
+    """Run on copies made inside the trace, then repeat on the originals what the call did to the copies.
+
+    NNX's own transforms write everything back, which is an error for a module that an outer `jax.jit` only
+    reads.
+    """
+    layout, arrays, originals = _pack(trees, {})
+
+    def run_on_copies(given: Trees) -> Any:
+        arguments, copies = _unpack(layout, given["(nnx)"], {})
+        before = {number: _snapshot(copy) for number, copy in copies.items() if _is_nnx(copy)}
         result = run(arguments)
-        changed = [
-            (path, variable)
-            for path, variable in _variables(nnx, copies).items()
-            if path not in before or _differ(before[path], jax.tree.leaves(variable))
-        ]
-        return result, _Keyed(changed)
+        changes = [(n, *change) for n, snapshot in before.items() for change in _changes(copies[n], snapshot)]
+        return _pack((result, changes), copies)[:2]
 
-    def finish(outcome: Any) -> Any:
-        result, changed = outcome
-        for path, variable in changed.pairs:
-            if path in originals:
-                originals[path].update_from_state(variable)
-            else:  # Made by the call, as `sow` does.
-                owner = functools.reduce(_child, path[1:-1], objects[path[0]])
-                setattr(owner, path[-1], variable)
+    def finish(outcome: tuple[_Layout, dict[_Name, Any]]) -> Any:
+        (result, changes), _ = _unpack(*outcome, originals)
+        with guarding_state():
+            for number, name, value in changes:
+                _write(originals[number], name, value)
         return result
 
-    pure_trees = {name: plain(name) if name in holders else tree for name, tree in trees.items()}
-    return PureCall({"(nnx)": state.raw_mapping, **pure_trees}, run_on_copies, finish)
+    return PureCall({"(nnx)": arrays}, run_on_copies, finish)
 
 
-@jax.tree_util.register_pytree_node_class
-class _Keyed:
-    """Variables under their paths, which need not be sortable."""
+class _Name(NamedTuple):
+    """A dict key that keeps its place in the order and prints as the path that `param:` selectors match."""
 
-    def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        self.pairs = pairs
+    place: int
+    path: tuple[Any, ...]
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        return [variable for _, variable in self.pairs], tuple(path for path, _ in self.pairs)
-
-    @classmethod
-    def tree_unflatten(cls, paths: tuple[Any, ...], variables: Sequence[Any]) -> "_Keyed":
-        return cls(list(zip(paths, variables, strict=True)))
+    def __str__(self) -> str:
+        return "/".join(str(part) for part in self.path if part != "(self)")
 
 
-def _variables(nnx: Any, objects: dict[str, Any]) -> dict[tuple[Any, ...], Any]:
-    return {path: item for path, item in nnx.iter_graph(objects) if isinstance(item, nnx.Variable)}
+@dataclass(frozen=True, eq=False)
+class _Layout:
+    tree: Any
+    # For each leaf, its GraphDef (None unless it is an NNX object) and how many values it holds.
+    leaves: list[tuple[Any, int]]
 
 
-def _child(owner: Any, key: Any) -> Any:
-    return getattr(owner, key) if isinstance(key, str) and hasattr(owner, key) else owner[key]
+def _pack(tree: Any, known: Objects) -> tuple[_Layout, dict[_Name, Any], Objects]:
+    """Take a pytree apart, NNX objects and their sharing included. `known` objects are only referred to."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_nnx)
+    leaves, values = [], dict[_Name, Any]()
+    with _nnx().split_context() as context:
+        for number, item in known.items():
+            context.ref_index[item] = number
+        for path, leaf in pairs:
+            graphdef, held = context.flatten(leaf) if _is_nnx(leaf) else (None, [((), leaf)])
+            leaves.append((graphdef, len(held)))
+            start = [jax.tree_util.keystr((key,), simple=True) for key in path]
+            for rest, item in held:
+                values[_Name(len(values), (*start, *rest))] = item.get_raw_value() if _is_nnx(item) else item
+        return _Layout(structure, leaves), values, {n: item for item, n in context.ref_index.items()}
 
 
-def _differ(before: Sequence[Any], after: Sequence[Any]) -> bool:
-    return len(before) != len(after) or any(a is not b for a, b in zip(before, after, strict=True))
+def _unpack(layout: _Layout, values: dict[_Name, Any], known: Objects) -> tuple[Any, Objects]:
+    leaves, remaining = [], iter(values.values())
+    with _nnx().merge_context() as context:
+        context.index_ref.update(known)
+        for graphdef, count in layout.leaves:
+            held = [next(remaining) for _ in range(count)]
+            leaves.append(held[0] if graphdef is None else context.unflatten(graphdef, held))
+        return layout.tree.unflatten(leaves), dict(context.index_ref)
+
+
+_DELETED = object()
+
+
+def _contents(item: Any) -> dict[str, Any]:
+    if isinstance(item, _nnx().Variable):
+        return {"value": item.get_raw_value(), "metadata": item.get_metadata()}
+    return vars(item)
+
+
+def _snapshot(item: Any) -> dict[str, Any]:
+    """Flattened, so that a list or dict that is changed in place shows."""
+    return {name: jax.tree.flatten(value, is_leaf=_is_nnx) for name, value in _contents(item).items()}
+
+
+def _changes(item: Any, before: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    contents, after = _contents(item), _snapshot(item)
+    yield from ((name, _DELETED) for name in before if name not in after)
+    # NNX's record of which attributes hold data goes first, since it checks the others against that.
+    for name in sorted(after, key=lambda name: not name.startswith("_pytree")):
+        if name not in before or not _same(before[name], after[name]):
+            yield name, contents[name]
+
+
+def _same(old: Any, new: Any) -> bool:
+    (old_leaves, old_structure), (leaves, structure) = old, new
+    return structure == old_structure and all(map(operator.is_, leaves, old_leaves))
+
+
+def _write(item: Any, name: str, value: Any) -> None:
+    """Through NNX's own methods, which refuse a write from another trace."""
+    if isinstance(item, _nnx().Variable):
+        (item.set_raw_value if name == "value" else item.set_metadata)(value)
+    elif value is _DELETED:
+        delattr(item, name)
+    else:
+        setattr(item, name, value)
 
 
 @contextlib.contextmanager
 def guarding_state() -> Iterator[None]:
-    """Raise if a trace writes into framework state that lives outside it."""
-    readers = _enclosing_state()
-    before = [leaf for read in readers for leaf in jax.tree.leaves(read())]
+    """Explain NNX's refusal to change a module from inside a trace that did not receive it."""
     try:
         yield
     except Exception as error:
-        if type(error).__name__ != "TraceContextError":
+        if not isinstance(error, getattr(sys.modules.get("flax.errors"), "TraceContextError", ())):
             raise
-        cause = "The function changes an NNX module that it closes over, which amp.autocast cannot see."
-        raise RuntimeError(explain(cause, "pass the module as an argument.")) from error
-    known = set(map(id, before))
-    after = (leaf for read in readers for leaf in jax.tree.leaves(read()))
-    if any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in known for leaf in after):
+        cause = (
+            "The call changes an NNX object (BatchNorm statistics, a random stream) that amp.autocast, or "
+            "a transformation next to it, does not get as an argument."
+        )
+        fix = "pass the module and its Rngs as arguments: nnx.jit(amp.autocast(lambda model, x: model(x)))."
+        raise RuntimeError(explain(cause, fix)) from error
+
+
+@contextlib.contextmanager
+def _refusing_outer_writes(arguments: Iterable[Any]) -> Iterator[None]:
+    """Raise if the block leaves tracers in linen or Haiku state that outlives it, as neither checks."""
+    scopes = _linen_scopes(arguments)
+
+    def state() -> list[Any]:
+        return jax.tree.leaves(([scope.variables() for scope in scopes], _haiku_state()))
+
+    before = {id(leaf): leaf for leaf in state()}
+    yield
+    if any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in before for leaf in state()):
         cause = (
             "amp.autocast wraps code inside a Flax linen or Haiku module that creates or updates parameters, "
             "state or random streams. The framework would be left holding tracers."
         )
-        fix = "run `init` unwrapped, and wrap the whole `apply` (or the loss function that calls it) instead."
+        fix = (
+            "run `init` unwrapped, and wrap the whole `apply` (or the loss function that calls it) instead. "
+            "To keep a part in fp32, use amp.full_precision() or deny=['scope:NAME']."
+        )
         raise RuntimeError(explain(cause, fix))
 
 
-def _enclosing_state() -> list[Callable[[], Any]]:
-    """Functions that read the state of the linen modules and the Haiku transform that are running."""
-    readers: list[Callable[[], Any]] = []
-    linen, haiku = sys.modules.get("flax.linen"), sys.modules.get("haiku")
-    if linen is not None:
-        methods = (frame for frame in stack() if frame.f_code.co_varnames[:1] == ("self",))
-        modules = (frame.f_locals.get("self") for frame in methods if "flax" in frame.f_code.co_filename)
-        scopes = {m.scope.root for m in modules if isinstance(m, linen.Module) and m.scope is not None}
-        readers.extend(scope.variables for scope in scopes)
-    if haiku is not None:
-        with contextlib.suppress(ValueError):  # Raised outside a transform.
-            haiku.running_init()
-            readers.extend((haiku.get_params, haiku.get_current_state, haiku.maybe_get_rng_sequence_state))
-    return readers
+def _linen_scopes(arguments: Iterable[Any]) -> set[Any]:
+    """The root scopes of the running `init` and `apply` calls, and of bound modules among the arguments."""
+    linen = sys.modules.get("flax.linen")
+    if linen is None:
+        return set()
+    frames = (frame for frame in stack() if frame.f_globals.get("__name__", "").startswith("flax."))
+    items = (*arguments, *(item for frame in frames for item in frame.f_locals.values()))
+    found = (item.scope if isinstance(item, linen.Module) else item for item in items)
+    return {scope.root for scope in found if isinstance(scope, sys.modules["flax.core"].Scope)}
+
+
+def _haiku_state() -> Any:
+    haiku = sys.modules.get("haiku")
+    if haiku is None:
+        return None
+    try:
+        return haiku.get_params(), haiku.get_current_state(), haiku.maybe_get_rng_sequence_state()
+    except ValueError:  # Outside a transform.
+        return None
