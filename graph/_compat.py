@@ -91,6 +91,12 @@ def scope_names(name_stack: Any) -> tuple[str, ...]:
     return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
 
 
+def is_transposed(name_stack: Any) -> bool:
+    """Whether an equation belongs to a backward pass."""
+    entries = () if name_stack is None else name_stack.stack
+    return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in entries)
+
+
 def bind(primitive: Any, params: Mapping[str, Any], operands: Sequence[Any]) -> list[Any]:
     results = primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
     return list(results) if primitive.multiple_results else [results]
@@ -144,6 +150,21 @@ def guard_widened(result: Any, operand_dtype: Any) -> Any:
     later transpose into it."""
     affected = operand_dtype == jax.numpy.bfloat16 and jax.__version_info__ < (0, 12)
     return jax.lax.optimization_barrier(result) if affected and platform() == "cpu" else result
+
+
+def _default_device() -> Any:
+    device = jax.default_device.value
+    return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
+
+
+def device_kind() -> str:
+    return str(_default_device().device_kind)
+
+
+def cuda_capability() -> tuple[int, ...]:
+    """The compute capability of the default device; () unless it is an NVIDIA GPU."""
+    device = _default_device()
+    return tuple(map(int, device.compute_capability.split("."))) if "cuda" in device.client.platform_version else ()
 
 
 def platform() -> str:

@@ -207,6 +207,9 @@ NUMERICAL_ROUTINES = frozenset(
     polar matrix_power det _det slogdet svd _svd eigh qr _qr polyfit _polyfit cov corrcoef""".split()  # noqa: SIM905
 )
 
+# JAX functions that turn a float into a place in a table by comparing it.
+SEARCH_ROUTINES = frozenset({"searchsorted", "_searchsorted_impl", "_interp", "digitize"})
+
 # Further names that select an op, so that one selector serves built and traced models.
 ALIASES: dict[str, tuple[str, ...]] = {
     "dot_general": ("matmul",),

@@ -75,7 +75,7 @@ def _assign_bodies(node: Node, have: tuple[Any, ...], facts: Facts) -> Node:
 def _assign_rule(node: Node, rule: Rule, decision: Decision, facts: Facts) -> Rule:
     """Treat a custom derivative as the code around its node is treated."""
     policy, is_jvp = facts.policy, node.op == "custom_jvp_call"
-    pasts = [facts.pasts[value] for value in node.inputs]
+    pasts = [facts.pasts[value]._replace(view_of=None) for value in node.inputs]
     uses = [facts.uses[value] for value in node.outputs]
     inexact = [is_inexact(value) for value in node.outputs]
     # A selector may name a product of the body in a way that its twin in the rule does not answer to.
@@ -95,9 +95,8 @@ def _assign_rule(node: Node, rule: Rule, decision: Decision, facts: Facts) -> Ru
             *(_assign_part(graph, dtypes_of(graph.inputs), [], [], policy, wish) for graph in backward),
         )
 
-    return rewritten_rule(
-        rule, rewrite, (policy, node.origin.scope, tuple(uses), wish, *(p.weights for p in pasts))
-    )
+    seen = tuple((past.weights, past.size, past.form) for past in pasts)
+    return rewritten_rule(rule, rewrite, (policy, node.origin.scope, tuple(uses), wish, seen))
 
 
 def _assign_part(

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..graph._compat import is_transposed
 from ..graph._ir import FLOAT32, HALF_TYPES, Decision, DType, Node, Value, dtypes_of
-from ..graph._products import contraction
+from ..graph._products import asks_for_precision, contraction
 from ..lists import Policy, family_of
 from ..lists._lists import NUMERICAL_ROUTINES
+from .forms import FIXED_FORMS, Form, too_large
 from .past import Past, Pasts
 from .uses import SHORTEST_CONTRACTION, Use, Uses, is_product, is_short
 from .wishes import Wishes
@@ -23,6 +25,7 @@ _NEEDS_EXACT_OPERANDS = {
     Use.INDEX: "its result becomes an index or is rounded to a whole number",
     Use.ANGLE: "its result becomes an angle",
     Use.FACTORISATION: "its result is factorised or solved for, which amplifies rounding",
+    Use.CANCELLATION: "its result enters a difference of squares, which cancels",
 }
 _NEEDS_EXACT_RESULT = {
     Use.OUTPUT: "it is an output",
@@ -31,9 +34,10 @@ _NEEDS_EXACT_RESULT = {
     Use.SCALED_DOWN: "it is scaled down afterwards, so it is large",
 }
 _NEVER_STORED_IN_HALF = ~(Use.PRODUCT | Use.SCALED_DOWN)
-_CAN_WIDEN = frozenset({"dot_general", "linear", "matmul"})
+# A sum of this many terms near 16 overflows float16.
+_LONG_CONTRACTION = 4096
+_CAN_WIDEN = frozenset({"dot_general", "linear", "matmul", "attention"})
 _BROADCASTING = frozenset({"broadcast_in_dim", "broadcast_to", "tile", "max", "min", "clamp", "select_n"})
-_DEFAULT_PRECISIONS = (None, "default", "bfloat16", "fastest", jax.lax.Precision.DEFAULT)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def _lost_in(half: DType, past: Past) -> bool:
     if past.numbers is None:
         return False
     limits = jnp.finfo(half)
-    return past.largest > float(limits.max) or past.smallest < float(limits.smallest_normal)
+    return past.size > float(limits.max) or 0 < past.size < float(limits.smallest_normal)
 
 
 def _conversion(node: Node, have: DType, facts: Facts) -> Decision:
@@ -125,7 +129,7 @@ def _product(node: Node, facts: Facts) -> Decision:
     traced = set(dtypes_of(node.inputs[:count]))
     already_half = len(traced) == 1 and traced != {FLOAT32}
     allowed = wish is not None and "allow" in wish.kind
-    if _asks_for_precision(node) and not allowed:
+    if asks_for_precision(node) and not allowed:
         return as_traced(node, "it asks for its own precision, such as HIGHEST")
     danger = None if allowed or already_half else _danger(node, facts)
     if danger is not None:
@@ -143,26 +147,48 @@ def _product(node: Node, facts: Facts) -> Decision:
     return decision if why is None else Decision(decision.operands, (FLOAT32,), f"fp32 result: {why}")
 
 
-def _asks_for_precision(node: Node) -> bool:
-    precision = node.attrs.get("precision") if node.call is None else node.call.precision
-    parts = precision if isinstance(precision, tuple) else (precision,)
-    return any(part not in _DEFAULT_PRECISIONS for part in parts)
-
-
 def _danger(node: Node, facts: Facts) -> str | None:
     """Why this product's operands must not be rounded, or gain nothing by it."""
     if is_short(node):
         return f"a contraction of {contraction(node)} (under {SHORTEST_CONTRACTION}) gains nothing in half"
     if NUMERICAL_ROUTINES.intersection(node.origin.within):
         return "it is a step of a linear algebra routine"
-    limits = jnp.finfo(facts.half)
-    for past in (facts.pasts[node.inputs[i]] for i in _data(node)):
-        if past.largest > float(limits.max):
-            return f"an operand holds a constant ({past.largest:.3g}) that overflows {facts.half}"
-        if past.smallest < float(limits.smallest_normal):
-            return f"an operand is scaled by a constant ({past.smallest:.3g}) that underflows {facts.half}"
-    uses = facts.uses[node.outputs[0]]
-    return next((reason for use, reason in _NEEDS_EXACT_OPERANDS.items() if use in uses), None)
+    if node.op == "dot_general" and _is_inner_product(node):
+        return "an inner product of two vectors is a plain sum, and gains nothing in half"
+    operands, uses = [facts.pasts[node.inputs[i]] for i in _data(node)], facts.uses[node.outputs[0]]
+    lhs, rhs = operands[:2]
+    # The cotangent of a sum is fixed too, but a backward product is a layer like its forward twin.
+    if (_is_no_layer(lhs, rhs) or _is_no_layer(rhs, lhs)) and not is_transposed(node.origin.name_stack):
+        return "it has no weight: it is a sum, a count or a fixed filter, written as a product"
+    if Use.LINEAR_CARRY in uses and Form.STATE in (lhs.form, rhs.form):
+        return "it is a linear recurrence, in which the rounding of every step adds up"
+    reasons = (
+        *(_out_of_range(past, facts.half) for past in operands),
+        *(reason for use, reason in _NEEDS_EXACT_OPERANDS.items() if use in uses),
+    )
+    return next(filter(None, reasons), None)
+
+
+def _is_inner_product(node: Node) -> bool:
+    (_, _), (batch, _) = node.attrs["dimension_numbers"]
+    return len(node.outputs[0].shape) == len(batch)
+
+
+def _is_no_layer(one: Past, other: Past) -> bool:
+    if one.form in FIXED_FORMS:
+        return other.branch >= 0 or other.form not in (Form.ANY, *FIXED_FORMS)
+    return one.form is other.form is Form.WHOLE
+
+
+def _out_of_range(past: Past, half: DType) -> str | None:
+    limits = jnp.finfo(half)
+    if too_large(past.size, float(limits.max)):
+        return f"constants or sums take an operand to about {past.size:.3g}, too large for {half}"
+    if 0 < past.size < float(limits.smallest_normal):
+        return f"constants take an operand to about {past.size:.3g}, too small for {half}"
+    if past.form is Form.EXPONENTIAL and half == np.float16:
+        return "an operand is an exponential with no maximum subtracted, which float16 cannot span"
+    return None
 
 
 def _why_wide(node: Node, facts: Facts) -> str | None:
@@ -173,14 +199,28 @@ def _why_wide(node: Node, facts: Facts) -> str | None:
         halved = facts.policy.level == "O2" and _outgrows_operands(node)
         return None if halved else "it feeds only outputs"
     reason = next((reason for use, reason in _NEEDS_EXACT_RESULT.items() if use in uses), None)
+    if node.op == "attention":  # An average of its values is no larger than they are.
+        return reason
     lhs, rhs = (facts.pasts[value] for value in node.inputs)
     if reason is None and lhs.branch == rhs.branch >= 0:
         return "it sums squares, which grow with the length of the sum"
+    if reason is None and facts.half == np.float16:
+        if facts.pasts[result].size > 1:
+            return "its operands are scaled up, so it is large"
+        if _is_long_sum(node, lhs, rhs):
+            return "it is a long sum of activations, which nothing has normalised"
     return reason
 
 
+def _is_long_sum(node: Node, lhs: Past, rhs: Past) -> bool:
+    """Weights and probabilities are scaled for the length of the sum; other operands are not."""
+    terms = contraction(node)
+    unscaled = all(p.form is not Form.RATIO and (p.branch >= 0 or p.form is Form.WHOLE) for p in (lhs, rhs))
+    return unscaled and isinstance(terms, int) and terms >= _LONG_CONTRACTION
+
+
 def _outgrows_operands(node: Node) -> bool:
-    result, lhs, rhs = (np.prod(value.shape) for value in (*node.outputs, *node.inputs))
+    result, lhs, rhs = (np.prod(value.shape) for value in (*node.outputs, *node.inputs[:2]))
     return all(isinstance(size, np.number) for size in (result, lhs, rhs)) and bool(result > lhs + rhs)
 
 
@@ -234,7 +274,7 @@ def _infer(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:
 def _joins_branches(node: Node, have: Sequence[Any], facts: Facts) -> bool:
     """A bias or a residual sum, as opposed to an addition inside a norm or an activation."""
     lhs, rhs = (facts.pasts[value] for value in node.inputs)
-    if lhs.branch == rhs.branch or max(lhs.largest, rhs.largest) > float(jnp.finfo(facts.half).max):
+    if lhs.branch == rhs.branch or max(lhs.size, rhs.size) > float(jnp.finfo(facts.half).max):
         return False
     uniform = any(past.numbers is not None and past.numbers.size == 1 for past in (lhs, rhs))
     if uniform or not all(value.shape for value in node.inputs):

@@ -1,6 +1,7 @@
 """What the graph shows about where each value goes."""
 
 import enum
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
@@ -11,6 +12,8 @@ from ..graph._ir import Graph, Node, Value, is_inexact
 from ..graph._products import contraction
 from ..graph._wiring import carries, entries, exits
 from ..lists import family_of
+from ..lists._lists import SEARCH_ROUTINES
+from .forms import Form
 from .past import Pasts
 
 SHORTEST_CONTRACTION = 8
@@ -29,6 +32,8 @@ class Use(enum.Flag):
     FACTORISATION = enum.auto()
     OUTPUT = enum.auto()
     CARRY = enum.auto()
+    LINEAR_CARRY = enum.auto()  # Nothing squashes or clips it on its way into a carry.
+    CANCELLATION = enum.auto()
 
 
 Uses = defaultdict[Value, Use]
@@ -79,6 +84,16 @@ def _is_clear_or_arithmetic(node: Node) -> bool:
     return _is_clear(node) or family_of(node.op).name == "arithmetic"
 
 
+def _is_linear(pasts: Pasts, node: Node) -> bool:
+    if node.op == "mul":  # An activation or a norm multiplies a value by a function of itself.
+        return pasts[node.inputs[0]].branch != pasts[node.inputs[1]].branch
+    return family_of(node.op).name in ("layout", "arithmetic")
+
+
+def _is_monomial(node: Node) -> bool:
+    return family_of(node.op).name == "layout" or node.op in ("mul", "div", "square", "integer_pow")
+
+
 # The nodes through which a use of a result is also a use of the operands.
 _PASSES_THROUGH: dict[Use, Callable[[Node], bool]] = {
     Use.PRODUCT: lambda _: True,
@@ -90,6 +105,7 @@ _PASSES_THROUGH: dict[Use, Callable[[Node], bool]] = {
     Use.FACTORISATION: _not_rounding_product,
     Use.OUTPUT: _is_clear_or_bias,
     Use.CARRY: _is_clear_or_arithmetic,
+    Use.CANCELLATION: _is_monomial,
 }
 
 
@@ -102,13 +118,13 @@ def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Us
         if node.bodies:
             for earlier, later in (*entries(node), *exits(node), *carries(node)):
                 same_as[later].append(earlier)
-            seeds.extend((value, Use.CARRY) for value, _ in carries(node))
+            seeds.extend((value, Use.CARRY | Use.LINEAR_CARRY) for value, _ in carries(node))
         else:
             producers.update(dict.fromkeys(node.outputs, node))
             seeds.extend(_direct_uses(node, pasts))
 
     uses: Uses = defaultdict(lambda: Use.NONE)
-    for use, passes in _PASSES_THROUGH.items():
+    for use, passes in (*_PASSES_THROUGH.items(), (Use.LINEAR_CARRY, functools.partial(_is_linear, pasts))):
         pending = [value for value, kinds in seeds if use in kinds]
         seen: set[Value] = set()
         while pending:
@@ -131,7 +147,19 @@ def _direct_uses(node: Node, pasts: Pasts) -> Iterator[tuple[Value, Use]]:
         use = Use.INDEX
     elif node.op in ("mul", "div") and _scales_down(node, pasts):
         use = Use.SCALED_DOWN
+    elif node.op == "exp" and jnp.issubdtype(node.outputs[0].dtype, jnp.complexfloating):
+        use = Use.ANGLE
+    elif node.op == "sub" and all(pasts[value].form is Form.SQUARE for value in node.inputs):
+        use = Use.CANCELLATION
+    elif (node.op == "sub" or family_of(node.op).name == "comparisons") and _locates(node, pasts):
+        use |= Use.INDEX
     return ((value, use) for value in node.inputs if use)
+
+
+def _locates(node: Node, pasts: Pasts) -> bool:
+    """Whether a value is measured against the points of a grid or a sorted table."""
+    on_grid = any(pasts[value].form is Form.GRID for value in node.inputs)
+    return on_grid or not SEARCH_ROUTINES.isdisjoint(node.origin.within)
 
 
 def _scales_down(node: Node, pasts: Pasts) -> bool:
