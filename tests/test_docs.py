@@ -20,6 +20,7 @@ def test_the_readme_has_an_example():
     assert "README.md" in PAGES
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax.*")  # Orbax lags behind the newest JAX.
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     text = PAGES[page]
