@@ -43,12 +43,19 @@ class Report:
                 work[node.inputs[0].dtype in HALF_TYPES] += times * flops(node)
         return work[True] / work.total() if work.total() else math.nan
 
+    @cached_property
+    def fusions(self) -> tuple[tuple[str, bool, str], ...]:
+        """(kind, whether it was made, how or why not) for each place where a faster form was looked for."""
+        return tuple((fusion.kind, fusion.made, fusion.detail) for fusion in self._rewrite.fusions)
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         policy, share = self._rewrite.policy, self.half_flops_share
         work = "no matmuls" if math.isnan(share) else f"{share:.1%} of matmul FLOPs in half"
         yield Text(f"{policy.dtype} at {policy.level}: {work}, {self.casts} casts added", style="bold")
         yield _table(("op", "count", "before", "after", "reason", "source"), self._op_rows())
         yield _table(("selectors", "op", "after", "source"), self._product_rows())
+        if self.fusions:
+            yield _table(("fusion", "count", "made", "detail", "source"), self._fusion_rows())
         for message in self._rewrite.warnings:
             yield Text(f"warning: {printable(message)}", style="yellow")
 
@@ -70,6 +77,11 @@ class Report:
                 groups[node.op, was, precision(node), reason].append(node)
         for (op, was, now, reason), nodes in sorted(groups.items(), key=lambda group: _rank(group[1][0])):
             yield op, str(len(nodes)), was, now, reason, str(nodes[0].origin.source or "")
+
+    def _fusion_rows(self) -> Iterator[tuple[str, ...]]:
+        groups = Counter((f.kind, f.made, f.detail, f.origin.source) for f in self._rewrite.fusions)
+        for (kind, made, detail, source), count in groups.items():
+            yield kind, str(count), "yes" if made else "no", detail, str(source or "")
 
     def _product_rows(self) -> Iterator[tuple[str, ...]]:
         before = self._rewrite.before

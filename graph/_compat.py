@@ -17,6 +17,7 @@ _BODY_PARAMS = {
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
 }
+_JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)
 _PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
 
 
@@ -61,7 +62,7 @@ def nested_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
     """Every jaxpr in an equation's parameters, those inside a hijax primitive object included."""
 
     def search(item: Any) -> Iterator[Any]:
-        if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+        if isinstance(item, _JAXPR_TYPES):
             yield item
         elif isinstance(item, jax.stages.Traced):
             yield item.jaxpr
@@ -70,7 +71,8 @@ def nested_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
                 yield from search(part)
 
     for key, item in params.items():
-        yield from search(list(vars(item).values()) if key == "_prim" else item)
+        if item is not None:
+            yield from search(list(vars(item).values()) if key == "_prim" else item)
 
 
 def definition_file(jaxpr: Any) -> str:

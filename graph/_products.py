@@ -4,10 +4,37 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from . import _compat
 from ._ir import Graph, Node
 
 _PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
+
+
+# The contracted axes and the batch axes, each of the left operand and of the right.
+Dimensions = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, ...], ...]]
+_DEFAULT_PRECISIONS = (None, "default", "bfloat16", "fastest", jax.lax.Precision.DEFAULT)
+
+
+def asks_for_precision(node: Node) -> bool:
+    precision = node.attrs.get("precision") if node.call is None else node.call.precision
+    parts = precision if isinstance(precision, tuple) else (precision,)
+    return any(part not in _DEFAULT_PRECISIONS for part in parts)
+
+
+def dot_dimensions(node: Node) -> Dimensions | None:
+    """A matmul's dimension numbers as a `dot_general`. None for other ops, or if batch axes broadcast."""
+    if node.op == "dot_general":
+        contracted, batch = node.attrs["dimension_numbers"]
+        return tuple(map(tuple, contracted)), tuple(map(tuple, batch))
+    if node.op not in ("linear", "matmul"):
+        return None
+    lhs, rhs = (value.shape for value in node.inputs)
+    if len(rhs) > 2 and (len(lhs) != len(rhs) or lhs[:-2] != rhs[:-2]):
+        return None
+    leading = tuple(range(len(rhs) - 2))
+    return ((len(lhs) - 1,), (len(leading),)), (leading, leading)
 
 
 def contraction(node: Node) -> Any:
@@ -34,7 +61,8 @@ def flops(node: Node) -> int:
     query, other = (value.shape for value in node.inputs[:2])
     result = math.prod(node.outputs[0].shape)
     if node.op == "attention":
-        return int(2 * other[1] * (math.prod(query) + result))
+        keys = node.attrs["sizes"].keys if "sizes" in node.attrs else other[1]
+        return int(2 * keys * (math.prod(query) + result))
     if node.op == "conv2d_transpose":
         return int(2 * math.prod(query) * math.prod(other[1:]))
     return int(2 * result * contraction(node) // math.prod(node.attrs.get("lhs_dilation", ())))
@@ -56,4 +84,7 @@ def hides_products(node: Node) -> bool:
         equations = (eqn for jaxpr in jaxprs for eqn in jaxpr.eqns)
         return any(eqn.primitive.name in _PRODUCT_PRIMITIVES or search(eqn.params) for eqn in equations)
 
-    return node.primitive is not None and not node.bodies and search(node.attrs)
+    if node.op == "call_exported":  # Already StableHLO, whose bytecode lists the names of its ops.
+        bytecode = node.attrs["exported"].mlir_module_serialized
+        return b"dot_general" in bytecode or b"convolution" in bytecode
+    return node.primitive is not None and not node.bodies and bool(node.attrs) and search(node.attrs)

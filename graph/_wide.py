@@ -11,6 +11,13 @@ from jax.custom_derivatives import SymbolicZero
 from ._compat import guard_widened
 
 
+def multiply(product: Callable[..., Array], a: Array, b: Array, *, wide: bool) -> Array:
+    """A product whose backward products have the operands' dtype. `wide` keeps its result in fp32."""
+    if wide and a.dtype.itemsize < 4:
+        return wide_product(product, a, b)
+    return product(a, b, preferred_element_type=a.dtype)
+
+
 def wide_product(product: Callable[..., Array], lhs: Array, rhs: Array) -> Array:
     """Run the bilinear `product(lhs, rhs, preferred_element_type=...)` with an fp32 result.
 
@@ -22,16 +29,24 @@ def wide_product(product: Callable[..., Array], lhs: Array, rhs: Array) -> Array
         result: Array = guard_widened(product(a, b, preferred_element_type=jnp.float32), a.dtype)
         return result
 
-    def jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-        (a, b), (da, db) = primals, tangents
+    def tangent(a: Array, b: Array, da: Any, db: Any) -> Array:
         first, *rest = (
             product(x, y, preferred_element_type=a.dtype).astype(jnp.float32)
             for x, y in ((da, b), (a, db))
             if not isinstance(x, SymbolicZero) and not isinstance(y, SymbolicZero)
         )
-        # Calling the bare product lets checkpoint policies such as `dots_saveable` see it.
-        return wide(a, b), sum(rest, first)
+        return sum(rest, first)
 
+    def jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+        # Checkpoint policies such as `dots_saveable` see only a bare product, so its own derivative, which
+        # a second `grad` needs, is attached afterwards.
+        return attach(wide(*jax.lax.stop_gradient(primals)), *primals), tangent(*primals, *tangents)
+
+    def attached_jvp(primals: tuple[Array, Array, Array], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        return attach(*primals), tangent(*primals[1:], *tangents[1:])
+
+    attach: Any = jax.custom_jvp(lambda result, a, b: result)
+    attach.defjvp(attached_jvp, symbolic_zeros=True)
     differentiable = jax.custom_jvp(wide)
     differentiable.defjvp(jvp, symbolic_zeros=True)
     return differentiable(lhs, rhs)

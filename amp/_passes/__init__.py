@@ -9,6 +9,9 @@ from ..lists._lists import NUMERICAL_ROUTINES
 from ..lists._selector import parse
 from .assign import assign
 from .casts import insert_casts
+from .fusion import Fusion, fuse
+from .kernels import choose_kernels
+from .kernels.picking import softmax_gathers
 from .past import find_pasts
 from .wishes import Wishes, find_wishes
 
@@ -20,6 +23,7 @@ class Rewrite:
     policy: Policy
     stages: dict[str, Graph]
     warnings: tuple[str, ...] = ()
+    fusions: tuple[Fusion, ...] = ()
 
     @property
     def before(self) -> Graph:
@@ -34,14 +38,21 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
     stages = {"traced": graph}
     if policy.level == "O0":
         return Rewrite(policy, stages)
-    wishes, unmatched = find_wishes(graph, policy, find_pasts(graph))
-    stages["assign"] = assign(graph, policy, wishes)
+    pasts = find_pasts(graph)
+    wishes, unmatched = find_wishes(graph, policy, pasts)
+    fusions: list[Fusion] = []
+    if policy.fuse:
+        stages["fuse"], fusions = fuse(graph, wishes)
+    stages["assign"] = assign(stages.get("fuse", graph), policy, wishes)
     stages["casts"] = insert_casts(stages["assign"])
+    if policy.fuse:
+        stages["kernels"], chosen = choose_kernels(stages["casts"], wishes, softmax_gathers(graph, pasts))
+        fusions += chosen
     warnings = [
         *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
         *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, wishes)),
     ]
-    return Rewrite(policy, stages, tuple(dict.fromkeys(warnings)))
+    return Rewrite(policy, stages, tuple(dict.fromkeys(warnings)), tuple(fusions))
 
 
 def _no_match(selector: str) -> str:

@@ -2,15 +2,14 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .._attend import attend
 from . import _check
-from ._linear import multiply
-from ._numeric import op
+from ._numeric import op, widen
 
 
 def attention(
@@ -50,9 +49,8 @@ def attention(
     if bias is not None and bias.dtype == jnp.bool_:
         raise _check.mistyped("attention's bias is boolean.", "pass it as mask=.")
     scale = _check.number("attention's scale", head_size**-0.5 if scale is None else scale)
-    return _attention(
-        query, key, value, mask, bias, causal=_check.flag("attention's causal", causal), scale=scale
-    )
+    causal = _check.flag("attention's causal", causal)
+    return _attention(query, key, value, mask, bias, causal=causal, scale=scale, cudnn=False, wide=False)
 
 
 def _per_score(name: str, given: ArrayLike | None, scores: tuple[int, ...]) -> Array | None:
@@ -77,24 +75,22 @@ def _attention(
     *,
     causal: bool,
     scale: float,
+    cudnn: bool,
+    wide: bool,
 ) -> Array:
-    batch, q_len, heads, head_size = query.shape
-    _, kv_len, kv_heads, _ = key.shape
-    group = heads // kv_heads
-    grouped = query.reshape(batch, q_len, kv_heads, group, head_size)
-    scores = multiply(functools.partial(jnp.einsum, "bqhgd,bkhd->bhgqk"), grouped, key, wide=True)
-    scores = scale * scores.reshape(batch, heads, q_len, kv_len)
-
+    q_len, kv_len = query.shape[1], key.shape[1]
     masks = [] if mask is None else [mask]
-    if causal:
-        masks.append(jnp.tri(q_len, kv_len, dtype=bool))
     if bias is not None:
-        scores += lax.broadcast_to_rank(bias.astype(scores.dtype), 4)
         masks.append(~jnp.isneginf(bias))
-    for visible in masks:
+    # The kernel's own causal mask is for square scores, and knows nothing of rows that others empty.
+    if causal and (masks or q_len != kv_len):
+        masks.append(jnp.tri(q_len, kv_len, dtype=bool))
+        causal = False
+    keep = offset = None
+    if masks:
+        keep = functools.reduce(jnp.logical_and, (lax.broadcast_to_rank(part, 4) for part in masks))
+        added = np.float32(0) if bias is None else lax.broadcast_to_rank(widen(bias), 4)
         # A finite floor, so that a row with nothing visible is uniform and not NaN.
-        scores = jnp.where(lax.broadcast_to_rank(visible, 4), scores, np.finfo(scores.dtype).min)
-
-    weights = jax.nn.softmax(scores).astype(value.dtype).reshape(batch, kv_heads, group, q_len, kv_len)
-    mixed = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value, preferred_element_type=value.dtype)
-    return mixed.reshape(batch, q_len, heads, value.shape[-1])
+        offset = jnp.where(keep, added, np.finfo(np.float32).min)
+    options = {"biased": bias is not None, "causal": causal, "cudnn": cudnn, "wide": wide}
+    return attend(query, key, value, keep, offset, scale=scale, **options)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._wide import wide_product
+from .._wide import multiply
 from . import _check
-from ._numeric import along, is_half, op, widen
+from ._numeric import along, op, widen
 
 _FIRST_AXIS_OF_THREE = 9
-
-
-def multiply(product: Callable[..., Array], a: Array, b: Array, *, wide: bool) -> Array:
-    """A product whose backward products have the operands' dtype. `wide` keeps its result in fp32."""
-    if wide and is_half(a):
-        return wide_product(product, a, b)
-    return product(a, b, preferred_element_type=a.dtype)
 
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:

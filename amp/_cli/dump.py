@@ -6,12 +6,12 @@ from typing import Any
 
 from rich.console import Console
 
-from ._autocast import Autocast, autocast
-from ._model import Model
-from ._options import policy_from
-from ._passes import rewrite
-from ._report import Report
-from ._target import load
+from .._autocast import Autocast, autocast
+from .._model import Model
+from .._options import policy_from
+from .._passes import rewrite
+from .._report import Report
+from .target import load
 
 
 def dump(arguments: argparse.Namespace) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ._autocast import Autocast
-from ._model import Model
-from .lists._errors import did_you_mean
+from .._autocast import Autocast
+from .._model import Model
+from ..lists._errors import did_you_mean
 
 _SPEC = re.compile(r"\s*(?P<dtype>[a-z]+\d*)\s*\[(?P<shape>\s*|\s*\d+(\s*[,x]\s*\d+)*\s*,?\s*)\]\s*")
 _DTYPE_PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}

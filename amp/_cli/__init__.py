@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        from ._dump import dump
+        from .dump import dump
 
         dump(arguments)
     except Exception as error:

@@ -1,0 +1,133 @@
+"""The `fuse` pass: find attention in a traced graph, by dataflow, and make it one node."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...graph._ir import Graph, Node, Origin, Value
+from ...graph._products import asks_for_precision, dot_dimensions
+from ..uses import is_product
+from ..wishes import Wishes
+from .attention import fuse_attention
+from .axes import Mismatch
+from .sketch import SKETCHED_OPS, Sketches
+
+# Several times the longest attention that a framework traces. It bounds the search from each product.
+_MOST_NODES = 128
+EXPONENTIALS = frozenset({"exp", "softmax", "log_softmax"})
+
+
+class Fusion(NamedTuple):
+    """A faster form that was looked for at one place. `detail` says what was done, or why it was not."""
+
+    kind: str
+    origin: Origin
+    made: bool
+    detail: str
+
+
+def fuse(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
+    """The graph with attention nodes, and the places that looked like attention but were left alone."""
+    sketches, missed = Sketches(graph), list[Fusion]()
+
+    def visit(body: Graph) -> Graph:
+        changes: dict[Node, Node | None] = {}
+        for first, between, seconds, escapes in _candidates(body):
+            if any(node.decision is not None or is_kept(node, wishes) for node in (first, *seconds)):
+                continue
+            try:
+                _check(first, between, seconds, escapes, wishes, changes)
+                fused = fuse_attention(first, between, seconds[0], sketches)
+            except Mismatch as mismatch:
+                missed.append(Fusion("attention", first.origin, False, str(mismatch)))
+            else:
+                changes |= dict.fromkeys((first, *between)) | {seconds[0]: fused}
+        for node in body.nodes:
+            # The body of a custom derivative must stay what its rule differentiates.
+            if node.bodies and node.rule is None and node not in changes:
+                changes[node] = replace(node, bodies=tuple(map(visit, node.bodies)))
+        return _changed(body, changes) if changes else body
+
+    return visit(graph), missed
+
+
+def is_kept(node: Node, wishes: Wishes) -> bool:
+    return node.origin in wishes and wishes[node.origin].kind == "keep"
+
+
+def _candidates(graph: Graph) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
+    """A product, the nodes that depend on it up to the next products, those, and whether any is an output."""
+    readers: defaultdict[Value, list[Node]] = defaultdict(list)
+    before_exp: set[Value] = set()
+    for node in reversed(graph.nodes):
+        for value in node.inputs:
+            readers[value].append(node)
+        if not is_product(node) and (_is_exponential(node) or not before_exp.isdisjoint(node.outputs)):
+            before_exp.update(node.inputs)
+    position, outputs = {node: i for i, node in enumerate(graph.nodes)}, set(graph.outputs)
+
+    for first in graph.nodes:
+        if not (is_product(first) and first.outputs[0] in before_exp and dot_dimensions(first)):
+            continue
+        between: dict[Node, None] = {}
+        seconds: dict[Node, None] = {}
+        pending = list(first.outputs)
+        while pending and len(between) + len(seconds) <= _MOST_NODES:
+            for reader in readers[pending.pop()][: _MOST_NODES + 1]:
+                if is_product(reader):
+                    seconds[reader] = None
+                elif reader not in between:
+                    between[reader] = None
+                    pending.extend(reader.outputs)
+        if not pending and seconds and _has_softmax(between):
+            escapes = any(not outputs.isdisjoint(node.outputs) for node in (first, *between))
+            yield first, sorted(between, key=position.__getitem__), list(seconds), escapes
+
+
+def _is_exponential(node: Node) -> bool:
+    inside = node.bodies[0].walk() if node.op == "custom_jvp_call" else ()
+    return any(part.op in EXPONENTIALS for part in (node, *inside))
+
+
+def _has_softmax(nodes: dict[Node, None]) -> bool:
+    ops = {part.op for node in nodes for part in (node, *(p for b in node.bodies[:1] for p in b.nodes))}
+    return bool(ops & {"softmax", "log_softmax"}) or {"exp", "reduce_sum"} <= ops
+
+
+def _check(
+    first: Node,
+    between: list[Node],
+    seconds: list[Node],
+    escapes: bool,
+    wishes: Wishes,
+    changes: dict[Node, Node | None],
+) -> None:
+    inside = (part for node in between for body in node.bodies for part in body.walk())
+    for node in (first, *between, *inside, *seconds):
+        wish = wishes.get(node.origin)
+        if wish is not None and wish.kind == "deny":
+            raise Mismatch(f"its {node.op} is kept in fp32 ({wish.reason})")
+    if escapes or len(seconds) > 1:
+        raise Mismatch("its scores or weights are read elsewhere")
+    if any(map(asks_for_precision, (first, *seconds))):
+        raise Mismatch("a product asks for its own precision")
+    if not all(value.castable for node in (first, *seconds) for value in (*node.inputs, *node.outputs)):
+        raise Mismatch("it is not in fp32 or half precision")
+    if not changes.keys().isdisjoint((first, *between, *seconds)):
+        raise Mismatch("it shares a product with another attention")
+
+
+def _changed(graph: Graph, changes: dict[Node, Node | None]) -> Graph:
+    """The graph with nodes replaced or removed, and without the masks that only those read."""
+    nodes = [new for node in graph.nodes if (new := changes.get(node, node)) is not None]
+    reads = Counter(value for node in nodes for value in node.inputs) + Counter(graph.outputs)
+    orphans = {value for node in changes for value in node.inputs}
+    kept = []
+    for node in reversed(nodes):
+        if node.op in SKETCHED_OPS and node.outputs[0] in orphans and not reads[node.outputs[0]]:
+            orphans.update(node.inputs)
+            reads.subtract(node.inputs)
+        else:
+            kept.append(node)
+    return replace(graph, nodes=tuple(reversed(kept)))
