@@ -1,14 +1,32 @@
-"""The `ampgraph` command. JAX is imported only once the arguments have been read."""
+"""The `ampgraph` command. JAX is imported only once the arguments have been read.
+
+A command is a module with `HELP`, `EXAMPLES`, `add_arguments(parser)` and `run(arguments) -> exit code`.
+"""
 
 import argparse
 import importlib.metadata
+import importlib.util
 import sys
+import textwrap
+import traceback
 from collections.abc import Sequence
 
-_EXAMPLES = """\
+from . import options
+from .errors import describe
+from .output import check_writable, results_only
+
+_COMMANDS = ("dump", "check", "calibrate", "lists")
+_EPILOG = """\
 examples:
   ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'i32[8]'
-  ampgraph dump model.py:make_example --dtype float16 --deny scope:head --format text
+  ampgraph dump model.py:example --dtype float16 -o graph.html
+  ampgraph check model.py:net --input images.npy --input labels.npy
+  ampgraph lists
+
+A target is Python code and is executed. `ampgraph COMMAND --help` has more.
+
+exit codes:
+  0 success, 1 a check failed, 2 an error, 130 interrupted
 """
 
 
@@ -22,45 +40,41 @@ def _version() -> str:
 def _parser() -> argparse.ArgumentParser:
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        "ampgraph", description="Automatic mixed precision for JAX.", epilog=_EXAMPLES, formatter_class=raw
+        "ampgraph", description="Automatic mixed precision for JAX.", epilog=_EPILOG, formatter_class=raw
     )
     parser.add_argument("--version", action="version", version=f"ampgraph {_version()}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    dump = commands.add_parser(
-        "dump", help="show what runs in which precision, and why", epilog=_EXAMPLES, formatter_class=raw
-    )
-    dump.add_argument(
-        "target",
-        help="file.py:name or module:name, which is executed: a model or function, or a function of no "
-        "arguments that returns (fn, args)",
-    )
-    dump.add_argument("--input", action="extend", nargs="+", default=[], help="an argument, as 'f32[8,3]'")
-    dump.add_argument("--format", choices=("table", "text"), default="table")
-    dump.add_argument("-o", "--output", metavar="FILE", help="write here, not to stdout")
-    dump.add_argument("--dtype", help="bfloat16 or float16 (default: the target's own, else bfloat16)")
-    dump.add_argument("--level", help="O0, O1 or O2 (default: the target's own, else O1)")
-    for name, meaning in (
-        ("allow", "run in half"),
-        ("deny", "keep in fp32"),
-        ("wide", "give an fp32 result"),
-    ):
-        dump.add_argument(
-            f"--{name}", action="extend", nargs="+", metavar="SELECTOR", help=f"ops to {meaning}"
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for name in _COMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}") is None:
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        examples = textwrap.indent(textwrap.dedent(module.EXAMPLES.removeprefix("examples:\n")), "  ")
+        command = commands.add_parser(
+            name,
+            help=module.HELP,
+            description=module.HELP,
+            usage=f"ampgraph {name} {'[OP ...]' if name == 'lists' else 'TARGET'} [options]",
+            epilog=f"examples:\n{examples}",
+            formatter_class=raw,
         )
-    dump.add_argument("--fuse", action=argparse.BooleanOptionalAction, help="use faster equivalents")
-    dump.add_argument("--traceback", action="store_true", help="show the traceback of an error")
+        if name != "lists":
+            options.add_target(command)
+        module.add_arguments(command)
+        options.add_shared(command)
+        command.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        from .dump import dump
-
-        dump(arguments)
-    except Exception as error:
+        check_writable(arguments.output)
+        with results_only():
+            return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130
+    except (Exception, SystemExit) as error:
         if arguments.traceback:
-            raise
-        print(f"ampgraph: {type(error).__name__}: {error}", file=sys.stderr)
+            traceback.print_exc()
+        print(f"ampgraph: error: {describe(error, getattr(arguments, 'target', ''))}", file=sys.stderr)
         return 2
-    return 0

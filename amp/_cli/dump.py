@@ -1,33 +1,27 @@
 """`ampgraph dump`."""
 
 import argparse
-from pathlib import Path
-from typing import Any
 
-from rich.console import Console
+from .options import policy_of
+from .output import emit
 
-from .._autocast import Autocast, autocast
-from .._model import Model
-from .._options import policy_from
-from .._passes import rewrite
-from .._report import Report
-from .target import load
+HELP = "show what runs in which precision, and why"
+EXAMPLES = "ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'i32[8]'"
 
 
-def dump(arguments: argparse.Namespace) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("table", "text"), default="table")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .._autocast import Autocast, autocast
+    from .._model import Model
+    from .._passes import rewrite
+    from .._report import Report
+    from .target import load
+
     fn, args = load(arguments.target, arguments.input)
     target = fn if isinstance(fn, Model | Autocast) else autocast(fn)
-    options: Any = {
-        name: getattr(arguments, name) for name in ("dtype", "level", "allow", "deny", "wide", "fuse")
-    }
-    options["policy"] = target.policy
-    rewritten = rewrite(target._record(args, {}).graph, policy_from(options))
-    if arguments.format == "table" and not arguments.output:
-        Console().print(Report(rewritten))
-        return
-    text = f"# before\n{rewritten.before}\n\n# after\n{rewritten.after}"
-    text = str(Report(rewritten)) if arguments.format == "table" else text
-    if arguments.output:
-        Path(arguments.output).write_text(text + "\n", encoding="utf-8")
-    else:
-        print(text)
+    rewritten = rewrite(target._record(args, {}).graph, policy_of(arguments, fn))
+    emit(Report(rewritten) if arguments.format == "table" else str(rewritten.after), arguments.output)
+    return 0

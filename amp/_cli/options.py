@@ -1,0 +1,55 @@
+"""The flags that commands share."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from ..lists import Policy
+
+_SELECTORS = {"allow": "run in half", "deny": "keep in fp32", "wide": "give an fp32 result"}
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        help="file.py:name or module:name, which is Python code and is executed: a model or function, or a "
+        "function of no arguments that returns (fn, args)",
+    )
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="extend",
+        nargs="+",
+        default=[],
+        help="an argument: 'f32[8,3]', 'i32[]' or a .npy or .npz file; 'name=' in front picks the parameter",
+    )
+
+
+def add_shared(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to stdout")
+    parser.add_argument("--traceback", action="store_true", help="show the traceback of an error")
+    group = parser.add_argument_group("policy", "Each flag replaces that option of the target or the file.")
+    group.add_argument("--policy", metavar="FILE", help="a saved policy, in place of the target's own")
+    group.add_argument("--dtype", help="bfloat16 (the default) or float16")
+    group.add_argument("--level", help="O0, O1 (the default) or O2")
+    for name, meaning in _SELECTORS.items():
+        group.add_argument(
+            f"--{name}", action="extend", nargs="+", metavar="SELECTOR", help=f"ops to {meaning}"
+        )
+    group.add_argument("--fuse", action=argparse.BooleanOptionalAction, help="use faster equivalents")
+    group.add_argument(
+        "--float8-min-size", type=int, metavar="N", help="the smallest matmul side that runs in FP8"
+    )
+
+
+def policy_of(arguments: argparse.Namespace, fn: Any = None) -> Policy:
+    """The flags, over the policy file, or else over the policy that `fn` was decorated with."""
+    own = getattr(fn, "policy", None)
+    base = Policy.load(arguments.policy) if arguments.policy else own if isinstance(own, Policy) else Policy()
+    flags = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Policy)}
+    changes: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    for name in changes.keys() & _SELECTORS:
+        # A glob may hold a comma; a list of op names may be written with them.
+        changes[name] = [p for text in changes[name] for p in ([text] if ":" in text else text.split(","))]
+    return dataclasses.replace(base, **changes)
