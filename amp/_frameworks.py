@@ -137,7 +137,7 @@ _DELETED = object()
 def _contents(item: Any) -> dict[str, Any]:
     if isinstance(item, _nnx().Variable):
         return {"value": item.get_raw_value(), "metadata": item.get_metadata()}
-    return vars(item)
+    return dict(vars(item))
 
 
 def _snapshot(item: Any) -> dict[str, Any]:

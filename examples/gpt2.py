@@ -34,6 +34,12 @@ ASSUMED = {
     "tie_word_embeddings": True,
     "n_inner": None,
 }
+POLICIES = {
+    "fp16": amp.Policy(dtype="float16"),
+    "bf16": amp.Policy(dtype="bfloat16"),
+    # GPT-2's last hidden state has features near 300, which magnify the rounding of the head's weights.
+    "bf16, head in fp32": amp.Policy(dtype="bfloat16", deny=["param:wte.weight"]),
+}
 
 
 class Config(NamedTuple):
@@ -134,7 +140,9 @@ def load(model: str) -> tuple[Weights, Config, Any]:
             if name not in stored or tuple(file.get_slice(stored[name]).get_shape()) != shape:
                 sys.exit(f"{weights_file} has no {name} of shape {shape}, which its config.json calls for.")
             weights[name] = jnp.asarray(file.get_tensor(stored[name]), jnp.float32)
-    return weights, config, Tokenizer.from_file(str(tokenizer_file))
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    # From tokenizers 1.0 on, only a compiled tokenizer encodes.
+    return weights, config, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def perplexity(
@@ -176,11 +184,11 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     print(f"Perplexity of {options.model} on {len(tokens) - 1} tokens")
     with jax.default_matmul_precision("highest"):  # A GPU's default for fp32 is TF32.
         results = {"fp32": perplexity(token_losses, weights, tokens, config)}
-    print(f"fp32  {results['fp32']:.4f}")
-    for name, dtype in (("fp16", "float16"), ("bf16", "bfloat16")):
-        mixed = amp.autocast(token_losses, dtype=dtype, level=options.level)
+    print(f"{'fp32':20}{results['fp32']:.4f}")
+    for name, policy in POLICIES.items():
+        mixed = amp.autocast(token_losses, policy=policy, level=options.level)
         results[name] = perplexity(mixed, weights, tokens, config)
-        print(f"{name}  {results[name]:.4f}  {results[name] / results['fp32'] - 1:+.3%}")
+        print(f"{name:20}{results[name]:.4f}  {results[name] / results['fp32'] - 1:+.2%}")
     return results
 
 

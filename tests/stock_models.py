@@ -50,13 +50,13 @@ def stock_model(framework: str, kind: str) -> StockModel:
     return StockModel(loss, params, state, (x, y))
 
 
-def quick_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` for programs that take far longer to optimise than to run."""
-    return jax.jit(fn, compiler_options=_quick_options())
-
-
-def _quick_options() -> dict[str, Any]:
-    return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiles() -> Iterator[None]:
+    """Import this into tests whose programs take far longer to optimise than to run."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def _data(kind: str) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +110,7 @@ class LinenLSTM(nn.Module):
 
 def _linen(kind, key, x):
     model = {"transformer": LinenTransformer, "cnn": LinenCNN, "lstm": LinenLSTM}[kind]()
-    state = quick_jit(model.init)(key, x)
+    state = jax.jit(model.init)(key, x)
 
     def apply(params, state, x):
         return model.apply({"params": params, **state}, x, mutable=["batch_stats"])
@@ -156,7 +156,7 @@ def _nnx_lstm(rngs):
 
 def _nnx(kind, key, x):
     make = {"transformer": NNXTransformer, "cnn": _nnx_cnn, "lstm": _nnx_lstm}[kind]
-    graphdef, params, state = quick_jit(lambda key: nnx.split(make(nnx.Rngs(key)), nnx.Param, ...))(key)
+    graphdef, params, state = jax.jit(lambda key: nnx.split(make(nnx.Rngs(key)), nnx.Param, ...))(key)
 
     def apply(params, state, x):
         model = nnx.merge(graphdef, params, state, copy=True)
@@ -223,7 +223,7 @@ class EquinoxLSTM(eqx.Module):
 
 def _equinox(kind, key, x):
     make = {"transformer": EquinoxTransformer, "cnn": _equinox_cnn, "lstm": EquinoxLSTM}[kind]
-    init = eqx.filter_jit(eqx.nn.make_with_state(make), compiler_options=_quick_options())
+    init = eqx.filter_jit(eqx.nn.make_with_state(make))
     model, state = init(jax.random.split(key, 5))
     params, static = eqx.partition(model, eqx.is_array)
 
@@ -261,4 +261,4 @@ def _haiku(kind, key, x):
 
     forward = {"transformer": transformer, "cnn": cnn, "lstm": lstm}[kind]
     model = hk.without_apply_rng(hk.transform_with_state(forward))
-    return model.apply, *quick_jit(model.init)(key, x)
+    return model.apply, *jax.jit(model.init)(key, x)

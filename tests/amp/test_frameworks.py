@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from stock_models import product_dtypes, quick_jit
+from stock_models import product_dtypes, quick_compiles  # noqa: F401
 
 import amp
 
@@ -55,7 +55,7 @@ class Linen(nn.Module):
 
 @pytest.fixture(scope="module")
 def variables():
-    return quick_jit(lambda: Linen().init(KEY, X, train=False))()
+    return jax.jit(lambda: Linen().init(KEY, X, train=False))()
 
 
 def test_linen_apply_with_mutable_and_rngs(variables):
@@ -63,14 +63,14 @@ def test_linen_apply_with_mutable_and_rngs(variables):
         mutable = ["batch_stats", "intermediates"]
         return apply(variables, X, train=True, mutable=mutable, rngs={"dropout": KEY})
 
-    want = quick_jit(lambda: call(Linen().apply))()
+    want = jax.jit(lambda: call(Linen().apply))()
     assert np.abs(want[1]["batch_stats"]["BatchNorm_0"]["mean"]).max() > 0.1
     assert_close(call(autocast(Linen().apply)), want)
     assert product_dtypes(lambda: call(autocast(Linen().apply))) == [HALF] * 2
 
 
 def test_linen_train_state(variables):
-    @quick_jit
+    @jax.jit
     def step(state):
         def loss(params):
             return jnp.mean((state.apply_fn({**variables, "params": params}, X, train=False) - Y) ** 2)
@@ -112,7 +112,7 @@ def test_inside_a_linen_module_reading_works_and_writing_raises(model, variables
     nested = {collection: {"inner": tree} for collection, tree in variables.items()}
     apply = functools.partial(model.apply, x=X, train=False)
     assert product_dtypes(apply, nested) == [HALF] * 2
-    assert_close(quick_jit(apply)(nested), Linen().apply(variables, X, train=False))
+    assert_close(jax.jit(apply)(nested), Linen().apply(variables, X, train=False))
     with pytest.raises(RuntimeError, match=WRAP_APPLY):
         model.init(KEY, X, train=False)
     with pytest.raises(RuntimeError, match=WRAP_APPLY):
@@ -128,7 +128,7 @@ def test_other_routes_into_mutable_linen_state_raise(variables):
 
 
 def test_a_whole_linen_init_can_be_wrapped(variables):
-    assert_close(quick_jit(lambda: autocast(Linen().init)(KEY, X, train=False))(), variables, atol=1e-6)
+    assert_close(jax.jit(lambda: autocast(Linen().init)(KEY, X, train=False))(), variables, atol=1e-6)
 
 
 class Equinox(eqx.Module):
@@ -219,7 +219,7 @@ def test_haiku_apply_with_state_and_rng(hk):
         h = hk.BatchNorm(True, True, 0.5)(hk.Linear(8)(x), is_training=train)
         return hk.Linear(8, name="head")(hk.dropout(hk.next_rng_key(), 0.5, h))
 
-    params, state = quick_jit(lambda: model.init(KEY, X, train=True))()
+    params, state = jax.jit(lambda: model.init(KEY, X, train=True))()
     opt_state = scaled_sgd().init(params)
 
     def step(apply, params):
@@ -229,7 +229,7 @@ def test_haiku_apply_with_state_and_rng(hk):
 
         return amp.value_and_grad(loss, opt_state, has_aux=True)(params)
 
-    got, want = (quick_jit(functools.partial(step, f))(params) for f in (autocast(model.apply), model.apply))
+    got, want = (jax.jit(functools.partial(step, f))(params) for f in (autocast(model.apply), model.apply))
     assert_close(got, want, atol=5e-3)
     for selector in ("scope:head", "param:head/w"):
         apply = functools.partial(autocast(model.apply, deny=[selector]), train=True)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from stock_models import product_dtypes
+from stock_models import product_dtypes, quick_compiles  # noqa: F401
 
 import amp
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from stock_models import FRAMEWORKS, KINDS, product_dtypes, quick_jit, stock_model
+from stock_models import FRAMEWORKS, KINDS, product_dtypes, quick_compiles, stock_model  # noqa: F401
 
 import amp
 
@@ -32,7 +32,7 @@ def train(model, loss):
     """The loss of each step, the first step's gradient and state, and the number of skipped steps."""
     opt = amp.loss_scaled(optax.adam(1e-2), initial_scale=2**12)
 
-    @quick_jit
+    @jax.jit
     def run(params, state):
         # One vector of weights, so that the optimizer is compiled once rather than for each leaf.
         weights, unravel = ravel_pytree(params)

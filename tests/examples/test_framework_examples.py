@@ -2,6 +2,7 @@ import importlib
 import re
 
 import pytest
+from stock_models import quick_compiles  # noqa: F401
 
 
 @pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "haiku"])
@@ -10,6 +11,5 @@ def test_the_example_learns(framework, capsys):
         pytest.importorskip("haiku")
     importlib.import_module(f"examples.frameworks.train_{framework}").main()
     printed = re.fullmatch(r"last loss (\S+), held-out accuracy (\S+)%\n", capsys.readouterr().out)
-    print(printed[0])
     assert float(printed[1]) < 0.5
     assert float(printed[2]) > 85

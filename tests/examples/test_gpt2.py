@@ -54,17 +54,17 @@ def run(folder):
     return gpt2.main(["--model", str(folder), "--text", str(folder / "text.txt")])
 
 
-def assert_near_fp32(results):
-    assert 0 < abs(results["fp16"] / results["fp32"] - 1) < 0.005
-    assert 0 < abs(results["bf16"] / results["fp32"] - 1) < 0.02
+def change(results, name):
+    return abs(results[name] / results["fp32"] - 1)
 
 
 def test_perplexity_of_a_checkpoint_in_a_folder(folder, capsys):
     results = run(folder)
     losses = [reference_loss(TOKENS[(i - 1) // 8 * 8 : i], TOKENS[i]) for i in range(1, len(TOKENS))]
     assert results["fp32"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-5)
-    assert_near_fp32(results)
-    assert f"on 16 tokens\nfp32  {results['fp32']:.4f}" in capsys.readouterr().out
+    assert 0 < change(results, "fp16") < 0.005
+    assert 0 < change(results, "bf16") < 0.02
+    assert f"on 16 tokens\n{'fp32':20}{results['fp32']:.4f}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -94,4 +94,5 @@ def test_example_needs_no_weights_and_runs_every_matmul_in_half():
 def test_the_published_checkpoint_keeps_its_perplexity():
     results = gpt2.main([])
     assert 10 < results["fp32"] < 100
-    assert_near_fp32(results)
+    assert 0 < change(results, "fp16") < 0.005
+    assert 0 < change(results, "bf16, head in fp32") < 0.02
