@@ -1,8 +1,9 @@
 """`amp.autocast`: mixed precision for any JAX function."""
 
 import functools
+import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 import jax
@@ -20,13 +21,28 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class Autocast(Generic[P, R]):
-    """A function that runs in mixed precision. Its arguments and results keep their dtypes."""
+    """A function that runs in mixed precision. Its arguments and results keep their dtypes.
+
+    It is a pytree, so a module that is wrapped and stored in another still shows its weights to `grad`.
+    """
 
     def __init__(self, fn: Callable[P, R], policy: Policy) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        # Decorators such as `nn.compact` leave marks on a function; a module's attributes are its own.
+        functools.update_wrapper(self, fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
         self._fn = fn
         self.policy = policy
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Policy, Any]]:
+        if jax.tree_util.all_leaves([self._fn]):
+            return [], (self.policy, self._fn)
+        return [(jax.tree_util.GetAttrKey("_fn"), self._fn)], (self.policy, None)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Policy, Any], children: Sequence[Any]) -> "Autocast[P, R]":
+        policy, fn = static
+        return cls(children[0] if fn is None else fn, policy)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         def traced() -> Traced:

@@ -166,7 +166,11 @@ def device_kind() -> str:
 def cuda_capability() -> tuple[int, ...]:
     """The compute capability of the default device; () unless it is an NVIDIA GPU."""
     device = _default_device()
-    return tuple(map(int, device.compute_capability.split("."))) if "cuda" in device.client.platform_version else ()
+    return (
+        tuple(map(int, device.compute_capability.split(".")))
+        if "cuda" in device.client.platform_version
+        else ()
+    )
 
 
 def platform() -> str:

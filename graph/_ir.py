@@ -25,6 +25,12 @@ class Value:
     """The result of a node. `aval` is JAX's type for it, sharding included."""
 
     aval: Any
+    # Whether this is an fp32 or half array. A ref has a dtype too, but is not one.
+    castable: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        castable = isinstance(self.aval, jax.core.ShapedArray) and self.aval.dtype in _CASTABLE
+        object.__setattr__(self, "castable", castable)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -34,13 +40,13 @@ class Value:
     def dtype(self) -> Any:
         return getattr(self.aval, "dtype", None)
 
-    @property
-    def castable(self) -> bool:
-        """Whether this is an fp32 or half array. A ref has a dtype too, but is not one."""
-        return isinstance(self.aval, jax.core.ShapedArray) and self.aval.dtype in _CASTABLE
-
     def aval_as(self, dtype: Any) -> Any:
-        return self.aval if dtype == self.dtype else self.aval.update(dtype=dtype, weak_type=False)
+        return self.aval if dtype == self.dtype else _retyped(self.aval, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _retyped(aval: Any, dtype: Any) -> Any:
+    return aval.update(dtype=dtype, weak_type=False)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -129,6 +135,8 @@ class Graph:
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+    # The nodes in another valid order, with tuples for the regions that the backward pass recomputes.
+    schedule: tuple[Node | tuple[Node, ...], ...] | None = None
 
     def walk(self) -> Iterator[Node]:
         """Every node in order, each followed by the nodes of its bodies."""
@@ -136,6 +144,12 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+    def to_networkx(self) -> Any:
+        """The dataflow as a `networkx.MultiDiGraph`, bodies included. See docs/command.md."""
+        from ._networkx import to_networkx
+
+        return to_networkx(self)
 
     def __str__(self) -> str:
         from ._text import to_text
@@ -147,8 +161,8 @@ class Graph:
 
 
 def dtypes_of(values: Sequence[Value]) -> tuple[Any, ...]:
-    return tuple(value.dtype for value in values)
+    return tuple([value.dtype for value in values])
 
 
 def is_inexact(value: Value) -> bool:
-    return value.dtype is not None and bool(jnp.issubdtype(value.dtype, jnp.inexact))
+    return value.castable or (value.dtype is not None and bool(jnp.issubdtype(value.dtype, jnp.inexact)))

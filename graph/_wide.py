@@ -11,6 +11,16 @@ from jax.custom_derivatives import SymbolicZero
 from ._compat import guard_widened
 
 
+def with_result_sharding(fn: Callable[..., Array], sharding: Any) -> Callable[..., Array]:
+    """`fn` with an explicit sharding for its result, if one is given. The compiler shards the inside."""
+    if sharding is None:
+        return fn
+    sharded: Callable[..., Array] = jax.sharding.auto_axes(
+        fn, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+    )
+    return sharded
+
+
 def multiply(product: Callable[..., Array], a: Array, b: Array, *, wide: bool) -> Array:
     """A product whose backward products have the operands' dtype. `wide` keeps its result in fp32."""
     if wide and a.dtype.itemsize < 4:

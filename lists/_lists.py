@@ -156,7 +156,27 @@ FAMILIES: tuple[Family, ...] = (
         "callbacks, refs and kernels see the dtypes that they were written for",
         """debug_callback debug_print io_callback pure_callback ffi_call pallas_call check inspect_sharding
         get swap addupdate new_ref empty_ref free_ref freeze accum_grad_in_ref run_state dce_sink device_put
-        optimization_barrier layout_constraint relayout with_memory_space_constraint pin unpin tie stage""",
+        optimization_barrier layout_constraint relayout with_memory_space_constraint pin unpin tie stage
+        new_box box_get box_set new_log log_extend log_read""",
+        pinned=True,
+    ),
+    _family(
+        "deny",
+        "opaque calls",
+        "its body was traced for one dtype and cannot be entered",
+        """call_exported call_hi_primitive call_hi_primitive_linearized composite core_map create_linear
+        cudnn_fusion custom_jvp_call_jaxpr custom_lin custom_partitioning custom_vmap_call linear_call
+        mpmd_map program_order remat_opt unreachable xla_metadata_call xla_metadata_value""",
+        pinned=True,
+    ),
+    _family(
+        "deny",
+        "kernels",
+        "a hand-written kernel has chosen its dtypes",
+        """dot_product_attention_fwd dot_product_attention_fwd_wrapper dot_product_attention_bwd
+        dot_product_attention_bwd_wrapper dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
+        dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper scaled_dot scaled_matmul
+        scaled_matmul_wrapper get_global masked_load masked_swap reciprocal run_scoped""",
         pinned=True,
     ),
     _family(

@@ -15,7 +15,8 @@ class Form(enum.Enum):
     FIXED = enum.auto()  # Made of literals alone: ones, an identity, a triangular mask.
     GRID = enum.auto()  # Fixed, and counting 0, 1, 2 and so on.
     WHOLE = enum.auto()  # Converted from integers or booleans.
-    SQUARE = enum.auto()  # Squares, or their sums.
+    SUM = enum.auto()  # A sum or a mean along an axis.
+    SQUARE = enum.auto()  # A second moment: squares, their sums, or a product of two sums.
     SHIFTED = enum.auto()  # A difference, a negation or a minimum: how code keeps an exponent below zero.
     EXPONENTIAL = enum.auto()  # Of an exponent that was not shifted.
     RATIO = enum.auto()  # Divided by a computed value, as probabilities are.
@@ -23,6 +24,7 @@ class Form(enum.Enum):
 
 
 FIXED_FORMS = (Form.FIXED, Form.GRID)
+_MASKS_AND_SCALES = frozenset({*FIXED_FORMS, Form.WHOLE})
 _FORM_OF_OP = {
     "iota": Form.GRID,
     "square": Form.SQUARE,
@@ -53,19 +55,20 @@ def form_after(node: Node, forms: Sequence[Form], squares: bool) -> Form:
         return Form.WHOLE
     if op == "div" and forms[1] not in FIXED_FORMS:
         return Form.RATIO
-    if (op == "mul" and squares) or (op == "integer_pow" and node.attrs["y"] == 2):
+    if op == "mul" and (squares or forms[0] is forms[1] is Form.SUM):
+        return Form.SQUARE
+    if op == "integer_pow" and node.attrs["y"] == 2:
         return Form.SQUARE
     if (op in _SUMS or op == "add") and all(form is Form.SQUARE for form in forms):
         return Form.SQUARE
+    if op == "reduce_sum":
+        return Form.SUM
     if family.name == "layout" or op in ("mul", "div", "select_n", "dropout"):
         # Moving, masking and scaling by a constant leave the form as it is.
         floats = {form for form, value in zip(forms, node.inputs, strict=True) if value.castable}
         rest = floats.difference(FIXED_FORMS) if family.name == "layout" else floats - _MASKS_AND_SCALES
         return rest.pop() if len(rest) == 1 else Form.ANY
     return Form.ANY
-
-
-_MASKS_AND_SCALES = frozenset({*FIXED_FORMS, Form.WHOLE})
 
 
 def size_after(node: Node, sizes: Sequence[float], constant: Sequence[bool]) -> float:

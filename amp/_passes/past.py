@@ -1,5 +1,6 @@
 """What the graph shows about where each value comes from."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,15 +48,20 @@ class Pasts(dict[Value, Past]):
 def _constant_past(value: Constant) -> Past:
     if not value.known:
         return Past()
-    form = Form.ANY if value.shape else Form.FIXED
-    if not (value.castable and 0 < math.prod(value.shape) <= _LARGEST_READ):
-        return Past(form=form)
-    numbers = np.asarray(value.data, value.dtype).astype(np.float64)
     if not value.shape:
-        number = abs(float(numbers))
-        return Past(numbers=numbers.reshape(1), size=number if math.isfinite(number) else 0.0, form=form)
-    peak = float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0.0))
-    return Past(numbers=np.unique(numbers), size=peak)
+        return _scalar_past(float(value.data), value.dtype) if value.castable else Past(form=Form.FIXED)
+    if not (value.castable and 0 < math.prod(value.shape) <= _LARGEST_READ):
+        return Past()
+    numbers = np.unique(np.asarray(value.data, value.dtype).astype(np.float64))
+    return Past(numbers=numbers, size=float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0.0)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _scalar_past(number: float, dtype: Any) -> Past:
+    numbers = np.asarray([number], dtype).astype(np.float64)
+    return Past(
+        numbers=numbers, size=abs(float(numbers[0])) if math.isfinite(number) else 0.0, form=Form.FIXED
+    )
 
 
 def find_pasts(graph: Graph, given: Mapping[Value, Past] | None = None) -> Pasts:
@@ -107,9 +113,10 @@ def _after(node: Node, pasts: Pasts, branches: Iterator[int]) -> Past:
     operands = [pasts[value] for value in floats]
     views = [past.view_of or value for value, past in zip(floats, operands, strict=True)]
     squares = len(views) == 2 and views[0] is views[1]
-    form = form_after(node, [pasts[value].form for value in node.inputs], squares)
-    # Complex values carry tangents too, as through an FFT.
-    tangent = any(pasts[value].tangent for value in node.inputs)
+    # Complex values carry tangents too, as through an FFT, and integers can be fixed.
+    every = operands if len(floats) == len(node.inputs) else [pasts[value] for value in node.inputs]
+    form = form_after(node, [past.form for past in every], squares)
+    tangent = any(past.tangent for past in every)
     if not operands:
         return Past(form=form, tangent=tangent)
     if family.list == "allow":

@@ -3,6 +3,7 @@
 A user's wish beats the dataflow rules here, and they beat the lists.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..graph._compat import is_transposed
 from ..graph._ir import FLOAT32, HALF_TYPES, Decision, DType, Node, Value, dtypes_of
+from ..graph._op import OpCall
 from ..graph._products import asks_for_precision, contraction
 from ..lists import Policy, family_of
 from ..lists._lists import NUMERICAL_ROUTINES
@@ -37,6 +39,7 @@ _NEVER_STORED_IN_HALF = ~(Use.PRODUCT | Use.SCALED_DOWN)
 # A sum of this many terms near 16 overflows float16.
 _LONG_CONTRACTION = 4096
 _CAN_WIDEN = frozenset({"dot_general", "linear", "matmul", "attention"})
+POOLS = frozenset({"reduce_window_max", "max_pool2d"})
 _BROADCASTING = frozenset({"broadcast_in_dim", "broadcast_to", "tile", "max", "min", "clamp", "select_n"})
 
 
@@ -52,7 +55,7 @@ class Facts:
 
     @property
     def half(self) -> DType:
-        return np.dtype(self.policy.dtype)
+        return np.dtype(self.policy.half)
 
 
 def as_traced(node: Node, reason: str) -> Decision:
@@ -96,9 +99,14 @@ def _computed_in(dtype: DType, node: Node, reason: str) -> Decision:
     data = _data(node)
     operands = tuple(dtype if i in data else value.dtype for i, value in enumerate(node.inputs))
     if node.call is not None and dtype != FLOAT32:  # An op may return fp32 regardless, as a loss does.
-        shapes = map(jax.ShapeDtypeStruct, (value.shape for value in node.inputs), operands)
-        return Decision(operands, dtypes_of(jax.tree.leaves(jax.eval_shape(node.call, *shapes))), reason)
+        shapes = tuple(value.shape for value in node.inputs)
+        return Decision(operands, _result_dtypes(node.call, shapes, operands), reason)
     return Decision(operands, tuple(dtype if v.castable else v.dtype for v in node.outputs), reason)
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_dtypes(call: OpCall, shapes: tuple[Any, ...], dtypes: tuple[Any, ...]) -> tuple[Any, ...]:
+    return dtypes_of(jax.tree.leaves(jax.eval_shape(call, *map(jax.ShapeDtypeStruct, shapes, dtypes))))
 
 
 def _lost_in(half: DType, past: Past) -> bool:
@@ -227,6 +235,8 @@ def _outgrows_operands(node: Node) -> bool:
 def _clear(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:
     data, reason = _data(node), family_of(node.op).reason
     halves = {have[i] for i in data if have[i] in HALF_TYPES}
+    if not halves and node.op in POOLS and _may_be_stored_in_half(node, facts):
+        return facts.half, "O2 stores activations in half"
     if len(halves) != 1:
         return FLOAT32, reason
     (half,) = halves
@@ -262,13 +272,17 @@ def _infer(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:
         return FLOAT32, family_of("square").reason
     if all(have[i] == node.inputs[i].dtype != FLOAT32 for i in data):
         return have[data[0]], "the function computes it in half"
-    uses = facts.uses[node.outputs[0]]
-    if facts.policy.level == "O2" and Use.PRODUCT in uses and not uses & _NEVER_STORED_IN_HALF:
+    if _may_be_stored_in_half(node, facts):
         if node.call is not None and have[0] in HALF_TYPES:
             return have[0], "O2 stores activations in half; the op computes in fp32"
         if node.op == "add" and _joins_branches(node, have, facts):
             return facts.half, "O2 stores biased results and the residual stream in half"
     return FLOAT32, family_of(node.op).reason
+
+
+def _may_be_stored_in_half(node: Node, facts: Facts) -> bool:
+    uses = facts.uses[node.outputs[0]]
+    return facts.policy.level == "O2" and Use.PRODUCT in uses and not uses & _NEVER_STORED_IN_HALF
 
 
 def _joins_branches(node: Node, have: Sequence[Any], facts: Facts) -> bool:

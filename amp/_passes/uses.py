@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,19 +113,21 @@ def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Us
     """The uses of every value, across bodies and around loops, in one search for each kind of use."""
     producers: dict[Value, Node] = {}
     same_as: defaultdict[Value, list[Value]] = defaultdict(list)
-    seeds = list(of_outputs.items())
+    seeds: defaultdict[Use, list[Value]] = defaultdict(list)
+    for value, use in of_outputs.items():
+        seeds[use].append(value)
     for node in graph.walk():
         if node.bodies:
             for earlier, later in (*entries(node), *exits(node), *carries(node)):
                 same_as[later].append(earlier)
-            seeds.extend((value, Use.CARRY | Use.LINEAR_CARRY) for value, _ in carries(node))
+            seeds[Use.CARRY | Use.LINEAR_CARRY].extend(value for value, _ in carries(node))
         else:
             producers.update(dict.fromkeys(node.outputs, node))
-            seeds.extend(_direct_uses(node, pasts))
+            seeds[_direct_use(node, pasts)].extend(node.inputs)
 
     uses: Uses = defaultdict(lambda: Use.NONE)
-    for use, passes in (*_PASSES_THROUGH.items(), (Use.LINEAR_CARRY, functools.partial(_is_linear, pasts))):
-        pending = [value for value, kinds in seeds if use in kinds]
+    for use, passes in (_PASSES_THROUGH | {Use.LINEAR_CARRY: functools.partial(_is_linear, pasts)}).items():
+        pending = [value for kinds, values in seeds.items() if use in kinds for value in values]
         seen: set[Value] = set()
         while pending:
             value = pending.pop()
@@ -139,7 +141,7 @@ def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Us
     return uses
 
 
-def _direct_uses(node: Node, pasts: Pasts) -> Iterator[tuple[Value, Use]]:
+def _direct_use(node: Node, pasts: Pasts) -> Use:
     use = _BY_OP.get(node.op, _BY_FAMILY.get(family_of(node.op).name, Use.NONE))
     if is_product(node):
         use = Use.PRODUCT
@@ -153,7 +155,7 @@ def _direct_uses(node: Node, pasts: Pasts) -> Iterator[tuple[Value, Use]]:
         use = Use.CANCELLATION
     elif (node.op == "sub" or family_of(node.op).name == "comparisons") and _locates(node, pasts):
         use |= Use.INDEX
-    return ((value, use) for value in node.inputs if use)
+    return use
 
 
 def _locates(node: Node, pasts: Pasts) -> bool:
