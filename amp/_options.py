@@ -15,12 +15,16 @@ class Options(TypedDict, total=False):
     deny: Iterable[str]
     wide: Iterable[str]
     fuse: bool
+    float8_min_size: int
     policy: Policy | None
 
 
-def policy_from(options: Options) -> Policy:
-    """`options["policy"]`, or the default, with the other options in place of its fields."""
-    names = sorted(Options.__optional_keys__)
+def policy_from(options: Options, also: Iterable[str] = ()) -> Policy:
+    """`options["policy"]`, or the default, with the other options in place of its fields.
+
+    `also` names the caller's own options, for the error about an unknown one.
+    """
+    names = sorted({*Options.__optional_keys__, *also})
     for name in options:
         if name not in names:
             cause = f"Unknown option {name!r}.{did_you_mean(name, names)}"
@@ -28,7 +32,8 @@ def policy_from(options: Options) -> Policy:
     changes: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     policy = changes.pop("policy", Policy())
     if not isinstance(policy, Policy):
-        raise TypeError(*bad_option(f"policy is {policy!r}.", "pass an amp.Policy.").args)
+        fix = "pass an amp.Policy; amp.Policy.load(path) reads one from a file."
+        raise TypeError(*bad_option(f"policy is {policy!r}.", fix).args)
     return dataclasses.replace(policy, **changes)
 
 

@@ -1,16 +1,20 @@
 """The options of a rewrite, as one immutable value."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ._errors import bad_option, did_you_mean
+from ._file import file_error, read_fields, to_toml, write_atomically
 from ._lists import family_of
 from ._selector import parse
 
 _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float8", "fp8", "f8"), "float8"),
 }
 _LEVELS = ("O0", "O1", "O2")
 
@@ -20,12 +24,13 @@ class Policy:
     """How to rewrite a function.
 
     Args:
-        dtype: The half type, "bfloat16" or "float16".
+        dtype: "bfloat16", "float16", or "float8", which is bfloat16 with large matmuls in FP8.
         level: "O0" changes nothing, "O1" rounds only around products, "O2" also stores activations in half.
         allow: Selectors of ops to run in half whatever the rules say.
         deny: Selectors of ops to keep in fp32. They beat `allow`.
         wide: Selectors of products that keep half operands but return fp32.
         fuse: Whether to replace attention and cross-entropy by faster equivalents.
+        float8_min_size: Under "float8", the size from which a matmul counts as large.
         reasons: Why a selector is there. Reports show it; it does not affect equality.
     """
 
@@ -35,6 +40,7 @@ class Policy:
     deny: tuple[str, ...]
     wide: tuple[str, ...]
     fuse: bool
+    float8_min_size: int
     reasons: Mapping[str, str] = field(compare=False, repr=False)
 
     def __init__(
@@ -46,10 +52,13 @@ class Policy:
         deny: Iterable[str] = (),
         wide: Iterable[str] = (),
         fuse: bool = True,
+        float8_min_size: int = 2048,
         reasons: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(fuse, bool):
-            raise bad_option(f"fuse is {fuse!r}.", "pass True or False.")
+            raise bad_option(f"fuse is {fuse!r}.", "pass True or False (in a file, true or false).")
+        if isinstance(float8_min_size, bool) or not isinstance(float8_min_size, int) or float8_min_size < 1:
+            raise bad_option(f"float8_min_size is {float8_min_size!r}.", "pass a whole number, 1 or more.")
         fields = {
             "dtype": _dtype(dtype),
             "level": _level(level),
@@ -57,10 +66,34 @@ class Policy:
             "deny": _selectors("deny", deny),
             "wide": _selectors("wide", wide),
             "fuse": fuse,
-            "reasons": dict(reasons or {}),
+            "float8_min_size": float8_min_size,
+            "reasons": {selector: str(reason) for selector, reason in (reasons or {}).items()},
         }
         vars(self).update(fields)
         _check_lists(self)
+
+    @property
+    def half(self) -> str:
+        """The name of the half type."""
+        return "bfloat16" if self.dtype == "float8" else self.dtype
+
+    def to_toml(self) -> str:
+        """The text that `save` writes."""
+        return to_toml(vars(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy as TOML. If that fails, an existing file stays whole."""
+        write_atomically(Path(path), self.to_toml())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        """Read a file that `save` or a person wrote."""
+        fields = read_fields(Path(path))
+        try:
+            return cls(**fields)
+        except ValueError as error:
+            cause, *_, fix = str(error).split("\n")
+            raise file_error(Path(path), cause, fix.removeprefix("  Fix: ")) from None
 
 
 def _dtype(dtype: Any) -> str:
@@ -68,7 +101,7 @@ def _dtype(dtype: Any) -> str:
     spelling = name.strip().lower()
     if spelling not in _DTYPES:
         hint = "" if "32" in spelling else did_you_mean(spelling, _DTYPES)
-        fix = 'use dtype="float16" or dtype="bfloat16"; level="O0" keeps float32.'
+        fix = 'use dtype="float16", "bfloat16" or "float8"; level="O0" keeps float32.'
         raise bad_option(f"{name!r} is not a half-precision dtype.{hint}", fix)
     return _DTYPES[spelling]
 
