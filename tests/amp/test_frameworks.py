@@ -99,12 +99,10 @@ class WrapsSubmodule(nn.Module):
 
 
 class WrapsOwnMethod(nn.Module):
-    def setup(self):
-        self.inner = Linen()
-
     @autocast
+    @nn.compact
     def __call__(self, x, *, train):
-        return self.inner(x, train=train)
+        return Linen(name="inner")(x, train=train)
 
 
 @pytest.mark.parametrize("model", [WrapsSubmodule(), WrapsOwnMethod()], ids=["submodule", "method"])
@@ -178,8 +176,8 @@ def gradient_and_state(call, model, state):
 @pytest.mark.parametrize("call", EQUINOX_CALLS.values(), ids=list(EQUINOX_CALLS))
 def test_equinox_state_and_filtered_transformations(call):
     model, state = eqx.nn.make_with_state(Equinox)()
-    got, want = (gradient_and_state(f, model, jax.tree.map(jnp.asarray, state)) for f in (call, batched))
-    assert_close(got, want, atol=2e-3)
+    run = eqx.filter_jit(gradient_and_state)
+    assert_close(run(call, model, state), run(batched, model, state), atol=2e-3)
     assert product_dtypes(lambda state: gradient_and_state(call, model, state), state) == [HALF] * 5
 
 
@@ -206,6 +204,13 @@ def test_equinox_module_with_functions_for_leaves_under_the_scaler():
 
     assert_close(gradient(model), eqx.filter_jit(eqx.filter_grad(loss))(model), atol=1e-3)
     assert autocast(lambda model: model)(model).activation is model.activation
+
+
+def test_a_wrapped_equinox_module_keeps_its_gradient_inside_another():
+    layer = eqx.nn.Linear(8, 8, key=KEY)
+    gradient = eqx.filter_jit(eqx.filter_grad(lambda model: model(X[0]).sum()))
+    got, want = (jax.tree.leaves(gradient(eqx.nn.Sequential([f]))) for f in (autocast(layer), layer))
+    assert_close(got, want, atol=2e-3)
 
 
 @pytest.fixture

@@ -247,3 +247,15 @@ def test_reports_name_the_weights_and_change_nothing():
     assert "layers/0/kernel" in [value.name for value in autocast(model).graph(X).inputs]
     assert autocast(loss).report(nnx.eval_shape(Net), X).half_flops_share == 1
     assert_same_state(model, Net())
+
+
+def test_a_wrapped_module_can_be_stored_in_another():
+    model, plain = nnx.Module(), nnx.Module()
+    with pytest.raises(ValueError, match=r"nnx\.data"):
+        model.block = autocast(Net())
+    model.block, plain.block = nnx.data(autocast(Net())), Net()
+    got, want = (jax.tree.leaves(nnx.grad(lambda m: loss(m.block, X))(m)) for m in (model, plain))
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, atol=5e-3)
+    got, want = (jax.tree.leaves(nnx.state(m, nnx.BatchStat)) for m in (model, plain))
+    np.testing.assert_allclose(got, want, atol=5e-3)

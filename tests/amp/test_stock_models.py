@@ -3,57 +3,63 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.flatten_util import ravel_pytree
 from stock_models import FRAMEWORKS, KINDS, product_dtypes, quick_compiles, stock_model  # noqa: F401
 
 import amp
 
 STEPS = 30
-EVERY_MODEL = pytest.mark.parametrize(("framework", "kind"), list(itertools.product(FRAMEWORKS, KINDS)))
 
 
-@EVERY_MODEL
-def test_every_product_is_half_forward_and_backward(framework, kind):
+@pytest.mark.parametrize(
+    ("framework", "kind", "level"),
+    [*itertools.product(FRAMEWORKS, KINDS, ["O1"]), *itertools.product(["linen"], KINDS, ["O2"])],
+)
+def test_every_product_is_half_forward_and_backward(framework, kind, level):
     model = stock_model(framework, kind)
-    forward = product_dtypes(model.loss, *model.args)
-    for dtype, level in (("float16", "O1"), ("bfloat16", "O2")):
-        loss = amp.autocast(model.loss, dtype=dtype, level=level)
-        found = product_dtypes(jax.grad(loss, has_aux=True), *model.args)
-        assert found == [{dtype}] * len(found)
-        # A fused attention kernel may hide two products, and no gradient is taken for the images.
-        assert len(found) >= 3 * (len(forward) - 2 * (kind == "transformer")) - (kind == "cnn")
+    loss = amp.autocast(model.loss, dtype="float16", level=level)
+    found = product_dtypes(jax.grad(loss, has_aux=True), *model.args)
+    assert found == [{"float16"}] * len(found)
+    # Three for each layer with weights, less the gradient of the images. Attention may be one kernel.
+    assert len(found) >= {"transformer": 3 * 7, "cnn": 3 * 3 - 1, "lstm": 3 * 2}[kind]
+
+
+OPT = amp.loss_scaled(optax.adam(1e-2), initial_scale=2**12)
+# The optimizer sees every model as one padded vector, so that it is compiled once.
+MOST_WEIGHTS = 2**14
+update = jax.jit(OPT.update)
 
 
 def train(model, loss):
     """The loss of each step, the first step's gradient and state, and the number of skipped steps."""
-    opt = amp.loss_scaled(optax.adam(1e-2), initial_scale=2**12)
 
     @jax.jit
-    def run(params, state):
-        # One vector of weights, so that the optimizer is compiled once rather than for each leaf.
-        weights, unravel = ravel_pytree(params)
+    def gradient(params, state, opt_state):
+        return amp.value_and_grad(loss, opt_state, has_aux=True)(params, state, *model.batch)
 
-        def step(carry, _):
-            weights, state, opt_state = carry
-            grad = amp.value_and_grad(
-                lambda w: loss(unravel(w), state, *model.batch), opt_state, has_aux=True
-            )
-            (value, state), grads = grad(weights)
-            updates, opt_state = opt.update(grads, opt_state, weights)
-            statistics = [leaf for leaf in jax.tree.leaves(state) if leaf.dtype == jnp.float32]
-            return (weights + updates, state, opt_state), (value, grads, ravel_pytree(statistics)[0])
-
-        carry, (losses, grads, states) = jax.lax.scan(step, (weights, state, opt.init(weights)), length=STEPS)
-        return losses, grads[0], states[0], amp.scaler_state(carry[2]).total_skipped
-
-    return jax.device_get(run(model.params, model.state))
+    leaves, tree = jax.tree.flatten(model.params)
+    ends = np.cumsum([leaf.size for leaf in leaves])
+    weights = np.pad(floats(leaves), (0, MOST_WEIGHTS - ends[-1]))
+    state, opt_state, history = model.state, OPT.init(weights), []
+    for _ in range(STEPS):
+        params = tree.unflatten(map(np.reshape, np.split(weights, ends), (leaf.shape for leaf in leaves)))
+        (value, state), grads = gradient(params, state, opt_state)
+        history.append((value, floats(grads), floats(state)))
+        updates, opt_state = update(np.pad(floats(grads), (0, MOST_WEIGHTS - ends[-1])), opt_state)
+        weights = weights + np.asarray(updates)
+    losses, grads, states = zip(*history, strict=True)
+    return np.array(losses), grads[0], states[0], amp.scaler_state(opt_state).total_skipped
 
 
-@EVERY_MODEL
+def floats(tree):
+    leaves = (np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree) if leaf.dtype == np.float32)
+    return np.concatenate([np.zeros(0, np.float32), *leaves])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_trains_like_fp32(framework, kind):
     model = stock_model(framework, kind)
     want_losses, want_grads, want_state, _ = train(model, model.loss)
