@@ -9,8 +9,16 @@ import numpy as np
 from jax.extend import core
 
 TOLERANCE = {"float16": 5e-3, "bfloat16": 3e-2}
-# Without this, XLA may skip a rounding and so hide its damage.
-EXACT_ROUNDING = {"xla_allow_excess_precision": False}
+
+
+def compiled(fn: Callable[..., Any]) -> Any:
+    """`jax.jit`, without skipping roundings (which hides their damage) or spending long on tiny kernels."""
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if jax.default_backend() == "cpu":
+        options["xla_backend_optimization_level"] = 0
+        if jax.__version_info__ < (0, 11):
+            options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(fn, compiler_options=options)
 
 
 def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
@@ -62,4 +70,4 @@ def distance(got: Any, wanted: Any) -> float:
 def assert_half_and_close(mixed: Any, plain: Any, *args: Any, dtype: str = "float16") -> None:
     """Every product of `mixed` has half operands, and it computes what `plain` does."""
     assert set(products(mixed, *args)) == {dtype}
-    assert distance(jax.jit(mixed)(*args), jax.jit(plain)(*args)) < TOLERANCE[dtype]
+    assert distance(compiled(mixed)(*args), compiled(plain)(*args)) < TOLERANCE[dtype]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from expect import same_bits
 from jax import export, lax
-from mixed import assert_half_and_close, distance, equations, normal, products, with_gradient
+from mixed import assert_half_and_close, compiled, distance, equations, normal, products, with_gradient
 
 import amp
 
@@ -67,10 +67,10 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transformation_works_outside_and_inside(name):
     fn, transform = TRANSFORMS[name]
-    wanted = jax.jit(transform(fn))(W, X)
+    wanted = compiled(transform(fn))(W, X)
     for mixed in (transform(half(fn)), half(transform(fn))):
         assert set(products(mixed, W, X)) == {"float16"}
-        assert distance(jax.jit(mixed)(W, X), wanted) < 5e-3
+        assert distance(compiled(mixed)(W, X), wanted) < 5e-3
 
 
 def test_a_linear_function_can_be_transposed():
@@ -80,7 +80,7 @@ def test_a_linear_function_can_be_transposed():
     def fn(w, x):
         return (x @ w) @ w
 
-    assert 0 < distance(jax.jit(transposed(half(fn)))(W, X), jax.jit(transposed(fn))(W, X)) < 5e-3
+    assert 0 < distance(compiled(transposed(half(fn)))(W, X), compiled(transposed(fn))(W, X)) < 5e-3
 
 
 def test_a_named_vmap_axis_is_visible_inside():
@@ -104,7 +104,7 @@ def test_export_with_a_symbolic_batch(level):
     exported = export.export(jax.jit(half(fn, level=level)))(W, rows)
     dots = [line for line in exported.mlir_module().splitlines() if "stablehlo.dot_general" in line]
     assert dots and all(line.count("xf16>") >= 2 for line in dots)
-    assert distance(jax.jit(exported.call)(W, X[:5]), jax.jit(fn)(W, X[:5])) < 5e-3
+    assert distance(compiled(exported.call)(W, X[:5]), compiled(fn)(W, X[:5])) < 5e-3
 
 
 def test_an_exported_function_is_called_as_it_is_and_reported():
@@ -129,11 +129,11 @@ def test_an_inner_autocast_has_the_last_word(inner):
 
     assert products(half(fn), W, X) == ["float16", *products(block, W, X), "float16"]
     assert set(middle(half(fn))) == set(products(with_gradient(block), W, X))
-    assert distance(jax.jit(with_gradient(half(fn)))(W, X), jax.jit(with_gradient(fn))(W, X)) < 3e-2
+    assert distance(compiled(with_gradient(half(fn)))(W, X), compiled(with_gradient(fn))(W, X)) < 3e-2
 
 
 def test_autocast_twice_is_autocast_once():
-    once, twice = (jax.jit(with_gradient(f))(W, X) for f in (half(gated), half(half(gated))))
+    once, twice = (compiled(with_gradient(f))(W, X) for f in (half(gated), half(half(gated))))
     assert distance(twice, once) < 1e-6
 
 
@@ -188,7 +188,7 @@ def test_a_wrapped_module_that_is_stored_in_a_model_still_gets_gradients():
     plain = {"layer": jax.tree_util.Partial(jnp.matmul, W), "activation": jax.tree_util.Partial(jnp.tanh)}
     mixed = {"layer": half(plain["layer"]), "activation": half(jnp.tanh)}
     assert set(products(jax.grad(loss), mixed, X.T)) == {"float16"}
-    ours, theirs = (jax.tree.leaves(jax.jit(jax.grad(loss))(model, X.T)) for model in (mixed, plain))
+    ours, theirs = (jax.tree.leaves(compiled(jax.grad(loss))(model, X.T)) for model in (mixed, plain))
     assert len(ours) == 1
     assert distance(ours, theirs) < 5e-3
 
@@ -283,7 +283,7 @@ def test_no_call_sees_a_stale_graph():
 
 @pytest.mark.parametrize("transform", [lambda f: f, lambda f: jax.grad(energy(f))])
 def test_no_cache_holds_an_argument_alive(transform):
-    mixed = half(gated)
+    mixed = half(lambda w, x: lax.scan(_step, gate(w, x), w[None])[0])
     w, x = jnp.asarray(W), jnp.asarray(X)
     watched = weakref.ref(w), weakref.ref(x)
     jax.block_until_ready(transform(mixed)(w, x))
@@ -293,13 +293,15 @@ def test_no_cache_holds_an_argument_alive(transform):
 
 
 def test_no_tracer_leaks():
+    def fn(w, x):
+        return jnp.sum(lax.scan(_step, gate(w, x), w[None])[0] @ w)
+
     with jax.checking_leaks():
-        jax.eval_shape(mapped(jax.grad(energy(half(gated)))), W, X)
-        jax.eval_shape(jax.grad(energy(jax.jit(half(half(gated))))), W, X)
+        assert jax.eval_shape(jax.grad(jax.jit(half(fn))), W, X).shape == W.shape
 
 
 def test_strict_promotion_and_disabled_jit_change_nothing():
-    wanted = jax.jit(half(smooth))(W, X)
+    wanted = compiled(half(smooth))(W, X)
     with jax.numpy_dtype_promotion("strict"):
         assert set(products(with_gradient(half(gated)), W, X)) == {"float16"}
     with jax.disable_jit():
@@ -314,8 +316,8 @@ def test_a_model_that_is_already_half_keeps_its_types_and_gets_fp32_deny_ops(dty
     assert set(products(mixed, w, x)) == {"bfloat16"}
     exponentials = [eqn for eqn in equations(mixed, w, x) if eqn.primitive.name == "exp"]
     assert {str(eqn.invars[0].aval.dtype) for eqn in exponentials} == {"float32"}
-    exact = jax.jit(with_gradient(gated))(w.astype(jnp.float32), x.astype(jnp.float32))
-    assert distance(jax.jit(mixed)(w, x), jax.tree.map(lambda a: a.astype(jnp.bfloat16), exact)) < 3e-2
+    exact = compiled(with_gradient(gated))(w.astype(jnp.float32), x.astype(jnp.float32))
+    assert distance(compiled(mixed)(w, x), jax.tree.map(lambda a: a.astype(jnp.bfloat16), exact)) < 3e-2
 
 
 def test_half_weights_meet_fp32_data_in_half():

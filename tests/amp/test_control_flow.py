@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from mixed import assert_half_and_close, distance, equations, normal, products, with_gradient
+from mixed import assert_half_and_close, compiled, distance, equations, normal, products, with_gradient
 
 import amp
 from amp.graph import verify
@@ -277,7 +277,7 @@ def test_refs_keep_their_dtype_and_their_writes(wrap):
         return scratch[...] @ w
 
     ours, theirs = jax.new_ref(jnp.ones(16)), jax.new_ref(jnp.ones(16))
-    assert distance(wrap(half(fn))(ours, W, X), jax.jit(fn)(theirs, W, X)) < 5e-3
+    assert distance(wrap(half(fn))(ours, W, X), compiled(fn)(theirs, W, X)) < 5e-3
     assert distance(ours[...], theirs[...]) < 5e-3
     assert set(products(lambda w, x: half(fn)(ours, w, x), W, X)) == {"float16"}
 
@@ -305,7 +305,7 @@ def test_random_draws_are_the_same_bits(level):
         return draws, (h + draws[0]) @ w
 
     args = W, X, jax.random.key(7)
-    assert same_bits(jax.jit(half(fn, level=level))(*args)[0], jax.jit(fn)(*args)[0])
+    assert same_bits(compiled(half(fn, level=level))(*args)[0], compiled(fn)(*args)[0])
 
 
 def test_an_unknown_primitive_gets_its_traced_dtype():
@@ -381,7 +381,7 @@ def test_an_opaque_upgrade_of_jax_is_reported_and_stays_correct(flag):
             return jax.nn.softmax(jax.nn.relu(block(w, x) @ w) @ w)
 
         with pytest.warns(UserWarning, match="cannot be entered"):
-            got = jax.jit(with_gradient(half(fn)))(W, X)
-        assert 0 < distance(got, jax.jit(with_gradient(fn))(W, X)) < 5e-3
+            got = compiled(with_gradient(half(fn)))(W, X)
+        assert 0 < distance(got, compiled(with_gradient(fn))(W, X)) < 5e-3
     finally:
         jax.config.update(flag, before)

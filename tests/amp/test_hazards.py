@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from mixed import EXACT_ROUNDING, TOLERANCE, distance, normal, products, with_gradient
+from mixed import TOLERANCE, compiled, distance, normal, products, with_gradient
 
 import amp
 
@@ -262,7 +262,7 @@ def a_rule_and_a_branch_with_fp32_constants_in_a_loop(w, x):
 
 
 def run(fn):
-    return jax.jit(with_gradient(fn), compiler_options=EXACT_ROUNDING)(W, X)
+    return compiled(with_gradient(fn))(W, X)
 
 
 @pytest.mark.parametrize(("fn", "dtype"), HAZARDS)
@@ -278,8 +278,8 @@ def test_loss_scaling_rescues_a_gradient_that_underflows():
 
     mixed, wanted = amp.autocast(loss, dtype="float16"), jax.grad(loss)(W, X)
     scaler = amp.loss_scaled(optax.sgd(1.0)).init(W)
-    assert distance(jax.jit(jax.grad(mixed))(W, X), wanted) > 0.1
-    assert distance(jax.jit(amp.value_and_grad(mixed, scaler))(W, X)[1], wanted) < TOLERANCE["float16"]
+    assert distance(compiled(jax.grad(mixed))(W, X), wanted) > 0.1
+    assert distance(compiled(amp.value_and_grad(mixed, scaler))(W, X)[1], wanted) < TOLERANCE["float16"]
 
 
 def long_rnn(activation):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from expect import same_bits
 from jax import lax
-from mixed import EXACT_ROUNDING, TOLERANCE, distance, normal, with_gradient
+from mixed import TOLERANCE, compiled, distance, normal, with_gradient
 
 import amp
 from amp._passes import rewrite
@@ -133,7 +133,7 @@ def test_a_random_program(seed):
         return result, jnp.mean(jnp.square(result @ ws[0]))
 
     def run(fn):
-        return jax.jit(with_gradient(fn), compiler_options=EXACT_ROUNDING)(*args)
+        return compiled(with_gradient(fn))(*args)
 
     args = normal(seed, WEIGHTS, WIDTH, WIDTH, scale=0.25), *normal(seed + 1, 2, ROWS, WIDTH)
     mixed = amp.autocast(program, dtype=dtype, level=level)
@@ -149,7 +149,7 @@ def test_a_random_program(seed):
 
     # Only the CPU repeats its sums bit for bit.
     with jax.default_device(jax.devices("cpu")[0]):
-        assert same_bits(jax.jit(lower(untouched))(*args), list(jax.jit(program)(*args)))
+        assert same_bits(compiled(lower(untouched))(*args), list(compiled(program)(*args)))
         assert jax.jit(amp.autocast(program, level="O0")).trace(*args).jaxpr.pretty_print() == (
             jax.jit(program).trace(*args).jaxpr.pretty_print()
         )
