@@ -1,17 +1,20 @@
 """The text form: one node a line, numbered in order, the same on every run."""
 
 import enum
+import functools
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ._ir import Constant, Graph, Input, Node, Value
+from ._ir import CAST, Constant, Graph, Input, Node, Value, dtypes_of
 
 _PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+_FLOAT64 = np.dtype(np.float64)
 # Attributes that repeat what the types say, or that are JAX's own bookkeeping.
 _HIDDEN = frozenset(
     {
@@ -22,6 +25,7 @@ _HIDDEN = frozenset(
 )
 
 
+@functools.cache
 def dtype_text(dtype: Any) -> str:
     return re.sub("^(" + "|".join(_PREFIXES) + ")", lambda match: _PREFIXES[match[0]], str(dtype))
 
@@ -35,12 +39,45 @@ def type_text(value: Value) -> str:
 
 def printable(text: str) -> str:
     """A user's text with control characters escaped, so that it cannot break a line or drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def is_float8(node: Node) -> bool:
+    """Whether a product rounds its half operands further, to FP8."""
+    operands = node.attrs.get("operands")
+    return isinstance(operands, str) and operands.startswith("float8")
+
+
+def precision(node: Node) -> str:
+    """Such as "f16" or "f16->f32"; empty for a node without floats."""
+    data = node.inputs if node.call is None else node.inputs[: node.call.data_count]
+    reads, gives = (_floats(side) for side in (data, node.outputs))
+    return "->".join(dict.fromkeys(filter(None, ("f8" if is_float8(node) else reads, gives))))
+
+
+def _floats(values: tuple[Value, ...]) -> str:
+    floats = (value for value in values if value.castable or value.dtype is _FLOAT64)
+    return ",".join(dict.fromkeys(dtype_text(value.dtype) for value in floats))
+
+
+def recomputed(graph: Graph) -> set[Node]:
+    """The nodes, in bodies too, whose results the backward pass may compute again rather than keep."""
+    graphs = (graph, *(body for node in graph.walk() for body in node.bodies))
+    return {node for g in graphs for step in g.schedule or () if isinstance(step, tuple) for node in step}
+
+
+def shown_attrs(node: Node) -> dict[str, str]:
+    """The attributes that tell a reader something, as text."""
+    shown = {key: _attr_text(item) for key, item in node.attrs.items() if key not in _HIDDEN}
+    if is_float8(node):
+        shown["operands"] = dtype_text(node.attrs["operands"])
+    return {key: text for key, text in shown.items() if text is not None}
+
+
 def attrs_text(node: Node) -> str:
-    shown = ((key, _attr_text(item)) for key, item in node.attrs.items() if key not in _HIDDEN)
-    return " ".join(f"{key}={text}" for key, text in shown if text is not None)
+    return " ".join(f"{key}={text}" for key, text in shown_attrs(node).items())
 
 
 def _attr_text(item: Any) -> str | None:
@@ -55,28 +92,76 @@ def _attr_text(item: Any) -> str | None:
     return None
 
 
+class _Line(NamedTuple):
+    key: Hashable  # The same for a node before and after a pass.
+    code: str
+    comment: str = ""
+
+
 def to_text(graph: Graph) -> str:
-    return "\n".join(_lines(graph, {}, itertools.count(), ""))
+    numbers = itertools.count()
+    return "\n".join(line.code + line.comment for line in _lines(graph, lambda _: next(numbers), {}))
 
 
-def _lines(graph: Graph, names: dict[Value, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
-    def define(value: Value) -> str:
-        names[value] = f"%{next(numbers)}"
+def diff_text(before: Graph, after: Graph) -> str:
+    """Every line, marked "-", "+" or " ". A value keeps its number, so only real changes are marked."""
+    numbers: defaultdict[Hashable, int] = defaultdict(itertools.count().__next__)
+    old, new = (list(_lines(graph, numbers.__getitem__, {})) for graph in (before, after))
+    position = {line.key: i for i, line in enumerate(old)}
+    marked: list[tuple[str, _Line]] = []
+    added: list[_Line] = []
+    done = 0
+    for line in new:
+        at = position.get(line.key, -1)
+        if at < done:
+            added.append(line)
+            continue
+        same = old[at].code == line.code
+        marked += [("-", gone) for gone in old[done : at + (not same)]]
+        marked += [("+", fresh) for fresh in added] + [(" " if same else "+", line)]
+        added, done = [], at + 1
+    return "\n".join(f"{mark} {line.code}{line.comment}" for mark, line in marked)
+
+
+def _lines(
+    graph: Graph,
+    number: Callable[[Hashable], int],
+    names: dict[Value, str],
+    owner: Hashable = None,
+    indent: str = "",
+) -> Iterator[_Line]:
+    def define(value: Value, key: Hashable) -> str:
+        names[value] = f"%{number(key)}"
         return f"{names[value]}: {type_text(value)}"
 
     def use(value: Value) -> str:
-        return _constant_text(value) if isinstance(value, Constant) else names[value]
+        return constant_text(value) if isinstance(value, Constant) else names[value]
 
-    for value in graph.inputs:
-        yield f"{indent}{define(value)} = {_input_text(value)}"
+    for i, value in enumerate(graph.inputs):
+        yield _Line((owner, i), f"{indent}{define(value, (owner, i))} = {_input_text(value)}")
+    # A cast shares the origin of the node that it serves.
+    seen: Counter[Hashable] = Counter()
+    again = recomputed(graph)
     for node in graph.nodes:
+        kind = (owner, node.origin, node.op == CAST)
+        key = (kind, seen[kind])
+        seen[kind] += 1
         call = f"{node.op}({', '.join(map(use, node.inputs))}) {attrs_text(node)}".rstrip()
-        results = ", ".join(map(define, node.outputs))
-        yield f"{indent}{results}{' = ' if results else ''}{call}{_comment(node)}"
-        for body in node.bodies:
-            yield f"{indent}  body:"
-            yield from _lines(body, names, numbers, indent + "    ")
-    yield f"{indent}return {', '.join(map(use, graph.outputs))}".rstrip()
+        results = ", ".join(define(value, (key, i)) for i, value in enumerate(node.outputs))
+        marks = _pending(node) + " recomputed" * (node in again)
+        yield _Line(key, f"{indent}{results}{' = ' if results else ''}{call}{marks}", _comment(node))
+        for i, body in enumerate(node.bodies):
+            yield _Line((key, "body", i), f"{indent}  body:")
+            yield from _lines(body, number, names, (key, "body", i), indent + "    ")
+    yield _Line((owner, "return"), f"{indent}return {', '.join(map(use, graph.outputs))}".rstrip())
+
+
+def _pending(node: Node) -> str:
+    """A decision that no cast has carried out yet."""
+    if node.decision is None or node.decision[:2] == (dtypes_of(node.inputs), dtypes_of(node.outputs)):
+        return ""
+    operands, results = (",".join(map(dtype_text, side)) for side in node.decision[:2])
+    return f" decided={operands}->{results}"
 
 
 def _input_text(value: Input) -> str:
@@ -85,7 +170,7 @@ def _input_text(value: Input) -> str:
     return printable(f"input {value.name}").rstrip()
 
 
-def _constant_text(value: Constant) -> str:
+def constant_text(value: Constant) -> str:
     if value.known and not value.shape and isinstance(value.dtype, np.dtype):
         return f"{np.asarray(value.data, value.dtype)!s}:{dtype_text(value.dtype)}"
     return f"constant:{type_text(value)}"

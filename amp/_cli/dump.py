@@ -1,27 +1,68 @@
 """`ampgraph dump`."""
 
 import argparse
+from pathlib import Path
 
-from .options import policy_of
-from .output import emit
+from .errors import mistake
 
 HELP = "show what runs in which precision, and why"
-EXAMPLES = "ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'i32[8]'"
+EXAMPLES = """\
+ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'labels=i32[8]'
+ampgraph dump model.py:example --dtype float16 --by scope
+ampgraph dump model.py:example --why scope:head
+ampgraph dump model.py:example --format diff
+ampgraph dump model.py:example --format text --stage after --backward
+ampgraph dump model.py:example -o graph.html
+"""
+
+_FORMATS = ("table", "text", "diff", "stablehlo", "json", "dot", "svg", "html")
+_BY_SUFFIX = {
+    **{f".{name}": name for name in ("diff", "json", "dot", "svg", "html")},
+    **{".htm": "html", ".gv": "dot", ".mlir": "stablehlo"},
+}
+# The formats that each flag has a meaning in.
+_FORMATS_OF = {
+    "by": ("table",),
+    "why": ("table",),
+    "backward": ("text", "stablehlo", "dot", "svg"),
+    "depth": ("table", "dot", "svg"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=("table", "text"), default="table")
+    parser.add_argument(
+        "-f",
+        "--format",
+        choices=_FORMATS,
+        type=str.lower,
+        metavar="FORMAT",
+        help=f"{', '.join(_FORMATS)} (default: by the suffix of -o, else table)",
+    )
+    parser.add_argument("--by", choices=("op", "scope"), help="the table's rows (default: op)")
+    parser.add_argument(
+        "--why", metavar="SELECTOR", help="explain the ops that a selector or file.py:LINE picks"
+    )
+    parser.add_argument("--stage", metavar="NAME", help="before, after, or the pass to stop after")
+    parser.add_argument("--backward", action="store_true", default=None, help="include the backward pass")
+    parser.add_argument("--depth", type=int, metavar="N", help="levels of scopes to unfold")
+    parser.add_argument(
+        "--memory",
+        action=argparse.BooleanOptionalAction,
+        help="measure the bytes kept for the backward pass (default: up to 5,000 nodes)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .._autocast import Autocast, autocast
-    from .._model import Model
-    from .._passes import rewrite
-    from .._report import Report
-    from .target import load
+    name = arguments.format or _BY_SUFFIX.get(Path(arguments.output or "").suffix.lower(), "table")
+    for flag, formats in _FORMATS_OF.items():
+        if getattr(arguments, flag) is not None and name not in formats:
+            raise mistake(
+                f"--{flag} means nothing to the format {name}.", f"use --format {' or '.join(formats)}."
+            )
+    if arguments.depth is not None and arguments.depth < 0:
+        raise mistake(f"--depth is {arguments.depth}.", "give a number of levels, 0 or more.")
 
-    fn, args = load(arguments.target, arguments.input)
-    target = fn if isinstance(fn, Model | Autocast) else autocast(fn)
-    rewritten = rewrite(target._record(args, {}).graph, policy_of(arguments, fn))
-    emit(Report(rewritten) if arguments.format == "table" else str(rewritten.after), arguments.output)
+    from .formats import dump
+
+    dump(name, arguments)
     return 0

@@ -31,7 +31,7 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--traceback", action="store_true", help="show the traceback of an error")
     group = parser.add_argument_group("policy", "Each flag replaces that option of the target or the file.")
     group.add_argument("--policy", metavar="FILE", help="a saved policy, in place of the target's own")
-    group.add_argument("--dtype", help="bfloat16 (the default) or float16")
+    group.add_argument("--dtype", help="bfloat16 (the default), float16 or float8")
     group.add_argument("--level", help="O0, O1 (the default) or O2")
     for name, meaning in _SELECTORS.items():
         group.add_argument(
@@ -39,7 +39,7 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument("--fuse", action=argparse.BooleanOptionalAction, help="use faster equivalents")
     group.add_argument(
-        "--float8-min-size", type=int, metavar="N", help="the smallest matmul side that runs in FP8"
+        "--float8-min-size", type=int, metavar="N", help="under float8, the smallest weight side for FP8"
     )
 
 

@@ -50,6 +50,10 @@ def emit(result: Any, output: str | None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def is_terminal(output: str | None) -> bool:
+    return output in (None, "-") and (_RESULTS.get() or sys.stdout).isatty()
+
+
 def check_writable(output: str | None) -> None:
     """Fail before the work, not after it."""
     if not output or output == "-":
@@ -91,7 +95,7 @@ def _text(result: Any, stream: TextIO | None) -> str:
         force_jupyter=False,
     )
     with console.capture() as capture:
-        console.print(result)
+        console.print(result, crop=False)
     return "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
 
 

@@ -1,0 +1,182 @@
+"""The tables of a rewrite: by op, by scope, and for the nodes that one selector picks."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from .._passes import Rewrite
+from .._passes.past import Pasts, find_pasts
+from .._passes.uses import is_product
+from .._passes.wishes import _selects, numbered_products
+from ..graph._ir import CAST, Node, Origin
+from ..graph._products import flops, runs
+from ..graph._text import precision
+from ..lists._selector import parse
+from .outline import Group, outline
+from .sections import Section, Sheet
+from .summary import Kept, count_casts, counted, percent, reason_of, tone, work_of
+
+_MOST_PRODUCT_ROWS = 40
+_MOST_ROWS = 200
+
+Row = tuple[str, ...]
+
+
+def headline(rewrite: Rewrite) -> str:
+    policy, casts = rewrite.policy, counted(count_casts(rewrite.after), "cast")
+    return f"{policy.dtype} at {policy.level}: {work_of(rewrite.after)}, {casts} added"
+
+
+def by_op(rewrite: Rewrite, kept: Kept) -> Sheet:
+    return _sheet(rewrite, kept, op_section(rewrite), _product_section(rewrite))
+
+
+def _sheet(rewrite: Rewrite, kept: Kept, *sections: Section) -> Sheet:
+    tones = Counter(tone(node) for node in rewrite.after.walk() if node.op != CAST and not node.bodies)
+    names = {"f8": "in f8", "half": "in half", "f32": "in f32", "other": "in other dtypes"}
+    ops = ", ".join(f"{count:,} {names[name]}" for name, count in sorted(tones.items(), key=lambda t: -t[1]))
+    lines = [f"ops: {ops or 'none'}", f"kept for the backward pass: {kept}"]
+    return Sheet(headline(rewrite), lines, [*sections, fusion_section(rewrite)], rewrite.warnings)
+
+
+def _traced_precisions(rewrite: Rewrite) -> Callable[[Node], str]:
+    before = {node.origin: precision(node) for node in rewrite.before.walk()}
+    return lambda node: "" if node.op == CAST else before.get(node.origin, "")
+
+
+def op_section(rewrite: Rewrite) -> Section:
+    was = _traced_precisions(rewrite)
+    groups: defaultdict[Row, list[Node]] = defaultdict(list)
+    for node in rewrite.after.walk():
+        if now := precision(node):
+            groups[node.op, was(node), now, reason_of(node, rewrite)].append(node)
+    rows = [
+        (op, f"{len(nodes):,}", *rest, str(nodes[0].origin.source or ""))
+        for (op, *rest), nodes in sorted(groups.items(), key=lambda group: _rank(group[1][0]))
+    ]
+    return Section(("op", "count", "before", "after", "reason", "source"), _cut(rows, _MOST_ROWS))
+
+
+def _rank(node: Node) -> tuple[bool, bool, str]:
+    return not is_product(node), node.op == CAST, node.op
+
+
+def fusion_section(rewrite: Rewrite) -> Section:
+    groups = Counter((f.kind, f.made, f.detail, f.origin.source) for f in rewrite.fusions)
+    rows = [
+        (kind, f"{count:,}", "yes" if made else "no", detail, str(source or ""))
+        for (kind, made, detail, source), count in groups.items()
+    ]
+    return Section(("fusion", "count", "made", "detail", "source"), _cut(rows, _MOST_ROWS))
+
+
+def product_selectors(rewrite: Rewrite) -> dict[Origin, list[str]]:
+    """The selectors that name each traced product."""
+    numbers, pasts = numbered_products(rewrite.before), find_pasts(rewrite.before)
+    products = filter(is_product, rewrite.before.walk())
+    return {node.origin: [f"product:{numbers[node.origin]}", *_names(node, pasts)] for node in products}
+
+
+def _names(node: Node, pasts: Pasts) -> Iterator[str]:
+    if node.origin.scope:
+        yield f"scope:{'/'.join(node.origin.scope)}"
+    if is_product(node):
+        yield from (f"param:{path}" for value in node.inputs[:2] for path in sorted(pasts[value].weights))
+
+
+def _product_section(rewrite: Rewrite) -> Section:
+    selectors = product_selectors(rewrite)
+    after = {node.origin: precision(node) for node in rewrite.after.walk() if is_product(node)}
+    rows = [
+        ("  ".join(selectors[n.origin]), n.op, after.get(n.origin, "fused"), str(n.origin.source or ""))
+        for n in filter(is_product, rewrite.before.walk())
+    ]
+    # Where there are too many to list, those left in fp32 are the ones to look at.
+    if len(rows) > _MOST_PRODUCT_ROWS:
+        rows.sort(key=lambda row: not row[2].startswith("f32"))
+    return Section(("selectors", "op", "after", "source"), _cut(rows, _MOST_PRODUCT_ROWS))
+
+
+def _cut(rows: Sequence[Row], most: int) -> list[Row]:
+    if len(rows) <= most:
+        return list(rows)
+    return [*rows[:most], (f"... and {len(rows) - most:,} more", *[""] * (len(rows[0]) - 1))]
+
+
+def by_scope(rewrite: Rewrite, kept: Kept, depth: int) -> Sheet:
+    """One row for each group down to `depth`, with the totals of all that is inside it."""
+    groups = outline(rewrite.before)
+    totals: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+    paths: dict[Group, tuple[str, ...]] = {}
+    home = groups.root
+    for node, times in runs(rewrite.after):
+        home = groups.homes.get(node.origin, home)
+        if home not in paths:
+            named = (group.label for group in groups.lineage(home) if group.kind not in ("repeat", "part"))
+            paths[home] = tuple(named)[:depth] or ("(top level)",)
+        if node.bodies:
+            continue
+        for end in range(1, len(paths[home]) + 1):
+            total = totals[paths[home][:end]]
+            total["casts" if node.op == CAST else tone(node)] += 1
+            total["ops"] += node.op != CAST
+            if is_product(node):
+                total["FLOPs"] += times * flops(node)
+                total["in half"] += times * flops(node) * (tone(node) in ("half", "f8"))
+    work, order = work_of(rewrite.after), {path: i for i, path in enumerate(totals)}
+    counts = ("ops", *(("f8",) if work.float8 else ()), "half", "f32", "casts")
+    rows = []
+    for path in sorted(totals, key=lambda path: [order[path[:end]] for end in range(1, len(path) + 1)]):
+        total = totals[path]
+        shares = (
+            (percent(total["FLOPs"], work.total), percent(total["in half"], total["FLOPs"]))
+            if total["FLOPs"]
+            else ("", "")
+        )
+        rows.append(("/".join(path), *(f"{total[name]:,}" for name in counts), *shares))
+    return _sheet(rewrite, kept, Section(("scope", *counts, "FLOPs", "in half"), _cut(rows, _MOST_ROWS)))
+
+
+def why(rewrite: Rewrite, selector: str) -> Sheet | None:
+    """The precision of each node that `selector` picks, with the reason. None if it picks none."""
+    pasts = find_pasts(rewrite.before)
+    picks = _picker(rewrite, selector, pasts)
+    after = {node.origin: node for node in rewrite.after.walk() if node.op != CAST}
+    nodes = {old.origin: old for old in rewrite.before.walk() if picks(old)}
+    groups: defaultdict[Row, list[Node]] = defaultdict(list)
+    # A pass makes some nodes, such as casts and fused attention, which only their op names.
+    for node in (
+        *nodes.values(),
+        *(n for n in rewrite.after.walk() if n.op == selector and (n.op == CAST or n.origin not in nodes)),
+    ):
+        new = node if node.op == CAST else after.get(node.origin)
+        decided = (
+            (new.op, precision(new), reason_of(new, rewrite))
+            if new
+            else (node.op, "", "fused into another node")
+        )
+        groups[(*decided, str(node.origin.source or ""))].append(node)
+    if not groups:
+        return None
+    rows = []
+    for (op, now, reason, source), same in groups.items():
+        where = "  ".join(_names(same[0], pasts))
+        more = f" and {len(same) - 1:,} more" if where and len(same) > 1 else ""
+        rows.append((op, f"{len(same):,}", now, reason, where + more, source))
+    title = f"{selector} matches {counted(sum(map(len, groups.values())), 'node')}"
+    section = Section(("op", "count", "after", "reason", "where", "source"), _cut(rows, _MOST_ROWS))
+    fusions = tuple(fusion for fusion in rewrite.fusions if fusion.origin in nodes)
+    return Sheet(title, [], [section, fusion_section(Rewrite(rewrite.policy, rewrite.stages, (), fusions))])
+
+
+def _picker(rewrite: Rewrite, text: str, pasts: Pasts) -> Callable[[Node], bool]:
+    if re.fullmatch(r"[^:]+\.py:\d+", text):
+        return lambda node: str(node.origin.source) == text.rpartition("/")[2]
+    try:
+        selector = parse(text)
+    except ValueError:
+        if any(node.op == text for node in rewrite.after.walk()):  # An op that is on no list.
+            return lambda node: node.op == text
+        raise
+    numbers = numbered_products(rewrite.before)
+    return lambda node: _selects(selector, node, pasts, numbers)
