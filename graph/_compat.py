@@ -147,11 +147,11 @@ def zeros_for(symbolic_zero: Any) -> Any:
     return jax.lax.pcast(zeros, varying, to="varying") if varying else zeros
 
 
-def guard_widened(result: Any, operand_dtype: Any) -> Any:
+def guard_widened(array: Any, operand_dtype: Any) -> Any:
     """Before JAX 0.12, the CPU has no kernel for a bf16 product with an fp32 result once XLA has folded a
-    later transpose into it."""
+    transpose of an operand or of the result into it."""
     affected = operand_dtype == jax.numpy.bfloat16 and jax.__version_info__ < (0, 12)
-    return jax.lax.optimization_barrier(result) if affected and platform() == "cpu" else result
+    return jax.lax.optimization_barrier(array) if affected and platform() == "cpu" else array
 
 
 def _default_device() -> Any:

@@ -36,6 +36,7 @@ def wide_product(product: Callable[..., Array], lhs: Array, rhs: Array) -> Array
     """
 
     def wide(a: Array, b: Array) -> Array:
+        a, b = guard_widened(a, a.dtype), guard_widened(b, b.dtype)
         result: Array = guard_widened(product(a, b, preferred_element_type=jnp.float32), a.dtype)
         return result
 

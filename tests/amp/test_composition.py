@@ -328,6 +328,14 @@ def test_half_weights_meet_fp32_data_in_half():
     assert_half_and_close(with_gradient(amp.autocast(fn)), with_gradient(fn), w, X, dtype="bfloat16")
 
 
+def test_a_bfloat16_product_with_an_fp32_result_runs_between_transposes():
+    def fn(w, x):
+        h = jnp.tanh(x @ w).T.reshape(16, 8).T
+        return (h @ h.T).T, (x.T @ h).T, jax.nn.softmax((w @ x.T * 2).T @ h.T)
+
+    assert_half_and_close(with_gradient(amp.autocast(fn)), with_gradient(fn), W, X, dtype="bfloat16")
+
+
 def test_float64_and_integer_products_are_not_touched():
     with jax.enable_x64():
         w, x = W.astype(np.float64), X.astype(np.float64)
