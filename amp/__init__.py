@@ -6,6 +6,8 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from . import graph, lists
     from ._autocast import autocast
+    from ._diagnosis.calibrate import calibrate
+    from ._diagnosis.check import check
     from ._model import model
     from ._run import full_precision
     from ._scaling import (
@@ -24,6 +26,8 @@ __all__ = [
     "Policy",
     "ScalerState",
     "autocast",
+    "calibrate",
+    "check",
     "full_precision",
     "graph",
     "keep_if_finite",
@@ -41,6 +45,8 @@ __all__ = [
 _HOMES = {
     "Policy": "lists",
     "autocast": "_autocast",
+    "calibrate": "_diagnosis.calibrate",
+    "check": "_diagnosis.check",
     "full_precision": "_run",
     "model": "_model",
     "train_step": "_train",

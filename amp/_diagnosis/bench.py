@@ -1,0 +1,213 @@
+"""The two programs: the fp32 graph and the rewritten one, forward and backward, with their taps.
+
+They run one after the other. All that passes between them is the fp32 outputs and gradients.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._passes import Rewrite, rewrite
+from .._passes.past import find_pasts
+from .._passes.uses import is_product
+from ..graph._ir import CAST, Graph, Node, Origin, Value, is_inexact
+from ..graph._lower import evaluate, watching
+from ..lists import Policy
+from .kinks import find_kinks, side_taken
+from .sites import VIEWS, Site, Spot, Twins, find_sites, find_twins
+from .stats import Stats
+from .subject import Subject
+from .taps import harvested, tap, tap_gradient
+
+# "output" and "input" slots are numbered. They hold an output, or an input's gradient: in the fp32 run
+# itself, and in the mixed run its exact difference from that.
+Slot = tuple[Literal["value", "gradient", "side", "output", "input"], Spot | Origin | int]
+Readings = dict[Slot, Stats]
+Program = Callable[..., tuple[list[Any], Readings]]
+
+
+class Trial(NamedTuple):
+    """A policy applied to the subject."""
+
+    rewrite: Rewrite
+    sites: list[Site]
+
+
+class Reference(NamedTuple):
+    readings: Readings
+    arrays: list[Any]  # The cotangents, the outputs and the gradients.
+
+
+class Bench:
+    """Compiled programs for every call that traces to one graph.
+
+    With `every_node` false, only what decides a verdict or a cure is tapped, which compiles faster.
+    """
+
+    def __init__(self, subject: Subject, policy: Policy, *, every_node: bool) -> None:
+        self.subject = replace(subject, arguments=[])
+        self.graph = graph = subject.graph
+        self.pasts, self.kinks = find_pasts(graph), find_kinks(graph)
+        self.half = policy.half
+        self.trial = functools.lru_cache(maxsize=2)(self._trial)
+        self._mixed = functools.lru_cache(maxsize=1)(self._mixed_program)
+
+        rounded = {site.node for site in self.trial(policy).sites}
+        examined = [node for node in graph.walk() if node in rounded or is_product(node)]
+        self._harmed = {value for node in examined for value in node.outputs}
+        self._readers = {node.origin: node for node in examined}
+        self.last_arrays = _last_arrays(graph, subject.differentiated)
+        shown = (node for node in graph.walk() if node.op not in VIEWS and (not node.bodies or node.rule))
+        self._watched = {*self._harmed, *self.last_arrays}
+        self._watched.update(value for node in (shown if every_node else ()) for value in node.outputs)
+        self._watched.update(node.outputs[0] for node in self.kinks.values())
+
+        names = {name for node in examined for value in node.inputs for name in self.pasts[value].weights}
+        floats = [i for i, value in enumerate(graph.inputs) if value.castable and math.prod(value.shape)]
+        self.weights = [i for i in floats if graph.inputs[i].name in names]
+        trained = {subject.groups[i] for i in (*floats[:1], *self.weights)}
+        self.varied = [i for i in floats if subject.groups[i] in trained]
+        self.compared = [i for i, v in enumerate(graph.outputs) if is_inexact(v) and math.prod(v.shape)]
+        self.no_gradients = "" if self.varied else "no argument holds fp32 or half values"
+        try:
+            self._reference = self._reference_program()
+        except Exception as error:  # JAX and users' rules refuse to differentiate in many ways.
+            self.no_gradients, self.varied, self.weights = str(error).strip().split("\n")[0], [], []
+            self._reference = self._reference_program()
+
+    def _trial(self, policy: Policy) -> Trial:
+        rewritten = rewrite(self.graph, policy)
+        return Trial(rewritten, find_sites(rewritten))
+
+    def reference(self, arguments: Sequence[Any], seed: int) -> Reference:
+        rng, cotangents = np.random.default_rng(seed), []
+        for value in self._differentiated():
+            numbers = 1.0 if self.subject.has_loss else rng.standard_normal(value.shape, np.float32)
+            cotangents.append(jnp.asarray(np.asarray(numbers, value.dtype)))
+        results, readings = self._reference(*arguments, *cotangents)
+        return Reference(readings, [*cotangents, *results])
+
+    def mixed(self, policy: Policy, arguments: Sequence[Any], reference: Reference, scale: float) -> Readings:
+        return self._mixed(policy)(*arguments, *reference.arrays, np.float32(scale))[1]
+
+    def _differentiated(self) -> list[Value]:
+        return [self.graph.outputs[i] for i in self.subject.differentiated]
+
+    def _slots(self) -> list[Slot]:
+        outputs: list[Slot] = [("output", i) for i in self.compared]
+        return outputs + [("input", i) for i in self.varied]
+
+    def _reference_program(self) -> Program:
+        graph, count = self.graph, len(self.graph.inputs)
+        values = {value: value for value in self._watched}
+        twins = Twins(values, {origin: node.inputs for origin, node in self._readers.items()})
+
+        def program(*given: Any) -> list[Any]:
+            results = self._both_ways(graph, twins, given[:count], given[count:], harm=True)
+            for slot, x in zip(self._slots(), results, strict=True):
+                masked = slot[0] == "output" and jnp.ndim(x) and not jnp.iscomplexobj(x)
+                tap(_real(jnp.where(x == -np.inf, 0, x) if masked else x), slot)  # Logits may be masked.
+            return results
+
+        return harvested(
+            program, [value.aval for value in (*graph.inputs, *self._differentiated())], self.half
+        )
+
+    def _mixed_program(self, policy: Policy) -> Program:
+        graph, rewritten = self.graph, self.trial(policy).rewrite
+        twins, count = find_twins(rewritten), len(graph.inputs)
+        end = count + len(self.subject.differentiated)
+
+        def program(*given: Any) -> list[Any]:
+            *wanted, scale = given[end:]
+            cotangents = [x * scale.astype(x.dtype) for x in given[count:end]]
+            results = self._both_ways(rewritten.after, twins, given[:count], cotangents, harm=False)
+            for slot, got, want in zip(self._slots(), results, wanted, strict=True):
+                got, want = _real(got), _real(want)
+                got = got / scale.astype(got.dtype) if slot[0] == "input" else got
+                tap(jnp.where(got == want, 0, got - want), slot)
+            return []
+
+        results = (*(graph.outputs[i] for i in self.compared), *(graph.inputs[i] for i in self.varied))
+        avals = [value.aval for value in (*graph.inputs, *self._differentiated(), *results)]
+        return harvested(program, [*avals, jax.typeof(np.float32(0))], self.half)
+
+    def _both_ways(
+        self, graph: Graph, twins: Twins, arguments: Sequence[Any], cotangents: Sequence[Any], *, harm: bool
+    ) -> list[Any]:
+        """The compared outputs, then the gradients.
+
+        Values are tapped in a pass of their own, which XLA merges with the other. Differentiation would
+        hide some (inside a custom rule) and repeat others (inside a checkpoint).
+        """
+
+        def operand_spots(node: Node) -> list[tuple[int, Spot]]:
+            if node.op == CAST or node.origin not in self._readers:
+                return []
+            pairs = enumerate(zip(node.inputs, twins.operands.get(node.origin, ()), strict=False))
+            return [(i, (node.origin, i)) for i, (value, twin) in pairs if value is twin and _tappable(value)]
+
+        def result_spots(node: Node) -> list[tuple[int, Value]]:
+            spots = ((i, twins.results.get(value)) for i, value in enumerate(node.outputs))
+            return [(i, spot) for i, spot in spots if spot in self._watched and _tappable(spot)]
+
+        def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            results: list[Any] = run(node, operands)
+            for i, spot in operand_spots(node):
+                # A weight's only error is its rounding, which the fp32 run has seen.
+                if harm or not self.pasts[self._readers[node.origin].inputs[i]].weights:
+                    tap(operands[i], ("value", spot))
+            for i, value in result_spots(node):
+                tap(results[i], ("value", value))
+            if node.origin in self.kinks and node.op == self.kinks[node.origin].op:
+                tap(side_taken(node, operands, results), ("side", node.origin))
+            return results
+
+        def backward(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            for i, spot in operand_spots(node):
+                operands[i] = tap_gradient(operands[i], ("gradient", spot), harm=harm)
+            results: list[Any] = run(node, operands)
+            for i, value in result_spots(node):
+                results[i] = tap_gradient(
+                    results[i], ("gradient", value), harm=harm and value in self._harmed
+                )
+            return results
+
+        def of_varied(*varied: Any) -> list[Any]:
+            given = dict(enumerate(arguments)) | dict(zip(self.varied, varied, strict=True))
+            outputs = evaluate(graph, *given.values())
+            return [outputs[i] for i in self.subject.differentiated]
+
+        with watching(forward):
+            outputs = evaluate(graph, *arguments)
+        gradients = ()
+        if self.varied:
+            with watching(backward):
+                gradients = jax.vjp(of_varied, *(arguments[i] for i in self.varied))[1](list(cotangents))
+        return [*(jnp.asarray(outputs[i]) for i in self.compared), *gradients]
+
+
+def _tappable(value: Value) -> bool:
+    return value.castable and math.prod(value.shape) > 0
+
+
+def _real(array: Any) -> Any:
+    if jnp.iscomplexobj(array):
+        return jnp.stack([array.real, array.imag])
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def _last_arrays(graph: Graph, outputs: Sequence[int]) -> list[Value]:
+    """The arrays whose elements are summed into a scalar output."""
+    scalars, arrays = {graph.outputs[i] for i in outputs if not graph.outputs[i].shape}, []
+    for node in reversed(graph.nodes):
+        if not scalars.isdisjoint(node.outputs) and not node.bodies:
+            scalars.update(value for value in node.inputs if not value.shape)
+            arrays += [value for value in node.inputs if value.shape]
+    return arrays

@@ -1,0 +1,200 @@
+"""`amp.calibrate`: the cheapest exceptions that make a policy accurate on real batches."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Unpack
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from .._passes.uses import is_product
+from .._run import warn
+from ..graph._source import explain
+from ..lists import Policy
+from .bench import Bench
+from .blame import Fault
+from .examine import (
+    CheckOptions,
+    Examination,
+    Settings,
+    broken_in_fp32,
+    examine,
+    read_options,
+    require_policy,
+)
+from .repair import Names, cured, within_range
+from .subject import fingerprint, subject_of, unwrap, with_parameters
+
+# Each round compiles one program for each batch shape.
+_GUIDED_ROUNDS = 5
+_SECOND_THOUGHTS = 3
+
+
+class CalibrateOptions(CheckOptions, total=False):
+    progress: bool | None
+
+
+class CalibrationError(ValueError):
+    """No policy meets the tolerance. `policy` is the last one tried."""
+
+    def __init__(self, message: str, policy: Policy | None = None) -> None:
+        super().__init__(message)
+        self.policy = policy
+
+
+class _Batch(NamedTuple):
+    number: int
+    bench: Bench
+    arguments: list[Any]
+
+
+# Shows a step's name, and yields the batches while counting them.
+Track = Callable[[str, Sequence[Any]], Iterator[Any]]
+
+
+def calibrate(fn: Any, batches: Iterable[Sequence[Any]], /, **options: Unpack[CalibrateOptions]) -> Policy:
+    """A policy under which `fn` passes `amp.check` on every batch, with as much work in half as possible.
+
+    Args:
+        fn: A function, an `amp.autocast` function, an `amp.model` or its `apply`.
+        batches: A few tuples of arguments. All are read and kept.
+        options: Those of `amp.check`, where `headroom` is now enforced, and:
+            progress: Whether to draw a progress bar on stderr. By default, in a terminal or a notebook.
+
+    Raises:
+        ValueError: If no policy meets the tolerance, or fp32 itself is not finite.
+    """
+    callee = unwrap(fn, "calibrate")
+    start, settings = read_options(callee, options, also=["progress"])
+    given = _argument_tuples(batches)
+    callee = with_parameters(callee, given[0], options.get("params"), options.get("state"), settings.seed)
+
+    with _progress(options.get("progress")) as track:
+        policy, benches, studied = start, list[tuple[Any, Bench]](), list[_Batch]()
+        for number, args in enumerate(track("Measuring in fp32", given)):
+            subject = subject_of(callee, args, settings.seed)
+            require_policy(subject, callee, options)
+            key = fingerprint(subject)
+            bench = next((bench for known, bench in benches if known == key), None)
+            if bench is None:
+                benches.append((key, bench := Bench(subject, start, every_node=False)))
+            fp32 = bench.reference(subject.arguments, settings.seed).readings
+            if broken := broken_in_fp32(bench, fp32):
+                cause = f"In batch {number}, {broken} is not finite in fp32 itself, so no policy can help."
+                raise CalibrationError(
+                    explain(cause, "run amp.check on that batch, which finds the op."), policy
+                )
+            policy = within_range(bench, policy, fp32, settings.headroom)
+            studied.append(_Batch(number, bench, subject.arguments))
+        policy = _made_accurate(policy, studied, settings, track)
+
+    bench = studied[0].bench
+    for message in bench.trial(policy).rewrite.warnings:
+        warn(message)
+    if bench.no_gradients:
+        warn(f"Only the forward pass was calibrated: {bench.no_gradients}")
+    if policy != start and not any(is_product(site.node) for site in bench.trial(policy).sites):
+        warn(
+            "The tolerance is met only with every matmul and convolution in fp32, so this policy gains nothing."
+        )
+    return policy
+
+
+def _argument_tuples(batches: Any) -> list[Sequence[Any]]:
+    fix = "pass an iterable of argument tuples, such as [(params, x) for x in inputs]."
+    given = list(batches) if isinstance(batches, Iterable) else [batches]
+    if not given:
+        raise ValueError(explain("There are no batches to calibrate on.", fix))
+    for number, args in enumerate(given):
+        if not isinstance(args, tuple | list):
+            raise TypeError(
+                explain(f"Batch {number} is a {type(args).__name__}, not a tuple of arguments.", fix)
+            )
+    return given
+
+
+def _made_accurate(policy: Policy, batches: list[_Batch], settings: Settings, track: Track) -> Policy:
+    """Cure what the statistics blame until every batch passes, then take back the doubtful cures."""
+
+    def failure(candidate: Policy, step: str) -> Examination | None:
+        for batch in track(step, list(batches)):
+            # Nothing scales the cotangent of an output that is no loss, so its gradients must not need it.
+            largest = math.inf if batch.bench.subject.has_loss else 1.0
+            found = examine(batch.bench, candidate, batch.arguments, settings, largest)
+            if not found.ok:
+                batches.sort(key=lambda other: other is not batch)  # The likeliest to fail again.
+                return found
+        return None
+
+    in_range, rounds = policy, 0
+    doubtful: list[tuple[Fault, Names]] = []
+    while (found := failure(policy, f"Verifying policy {rounds + 1}")) is not None:
+        rounds, names = rounds + 1, Names(found.bench)
+        faults = found.faults if rounds <= _GUIDED_ROUNDS else []
+        better = cured(policy, faults, names)
+        if better == policy:
+            detail = "the tolerance was not met with it in half"
+            faults = [Fault(site.node, "precision", detail, "deny", 0) for site in found.trial.sites]
+            better = cured(policy, faults, names)
+        if better == policy:
+            raise CalibrationError(_unmet(found), policy)
+        policy = better
+        doubtful += [
+            (fault, names) for fault in faults if fault.cure == "deny" and math.isfinite(fault.blame)
+        ]
+
+    # After one round, the estimates were right. After more, an early cure may have hit the wrong op.
+    for fault, names in doubtful[:_SECOND_THOUGHTS] if rounds > 1 else ():
+        selector = names.selector(fault.node)
+        if selector in policy.deny and selector not in in_range.deny:
+            cheaper = _without(policy, selector, in_range)
+            if failure(cheaper, "Trying fewer exceptions") is None:
+                policy = cheaper
+    return policy
+
+
+def _without(policy: Policy, selector: str, earlier: Policy) -> Policy:
+    """With a denied selector back where it was in `earlier`."""
+    reasons = {text: why for text, why in policy.reasons.items() if text != selector}
+    if selector in earlier.reasons:
+        reasons[selector] = earlier.reasons[selector]
+    restored = {
+        o: (*getattr(policy, o), selector) for o in ("allow", "wide") if selector in getattr(earlier, o)
+    }
+    deny = tuple(text for text in policy.deny if text != selector)
+    return replace(policy, deny=deny, reasons=reasons, **restored)  # type: ignore[arg-type]
+
+
+def _unmet(found: Examination) -> str:
+    worst = found.worst
+    what = worst.name if worst.kind == "output" else f"the gradient of {worst.name}"
+    cause = (
+        f"The tolerance cannot be met: with every op that a policy can reach in fp32, the error in {what} is "
+        f"still {worst.error:.2g}, above {worst.limit:.2g}."
+    )
+    return explain(
+        cause, "raise `tolerance`, or look with amp.check for half values that the function holds."
+    )
+
+
+@contextlib.contextmanager
+def _progress(wanted: bool | None) -> Iterator[Track]:
+    console = Console(stderr=True)
+    shown = (sys.stderr.isatty() or console.is_jupyter) if wanted is None else wanted
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False)
+
+    def track(step: str, items: Sequence[Any]) -> Iterator[Any]:
+        task = bar.add_task(step, total=len(items))
+        try:
+            for item in items:
+                yield item
+                bar.advance(task)
+        finally:
+            bar.stop_task(task)
+
+    with bar if shown else contextlib.nullcontext():
+        yield track

@@ -1,0 +1,129 @@
+"""One policy on one batch: run both programs, judge the results and find the faults."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._options import Options, policy_from
+from ..graph._source import explain
+from ..lists import Policy
+from .bench import Bench, Readings, Trial
+from .blame import Fault, first_nonfinite, gradient_overflows, imprecisions, overflows
+from .scales import best_scale, usable, window
+from .subject import Callee, Subject
+from .verdict import Comparison, compare, default_tolerance
+
+
+class CheckOptions(Options, total=False):
+    tolerance: float | None
+    headroom: float
+    loss_scale: float | None
+    seed: int
+    params: Any
+    state: Any
+
+
+class Settings(NamedTuple):
+    tolerance: float | None = None
+    headroom: float = 4.0
+    loss_scale: float | None = None
+    seed: int = 0
+
+
+def read_options(callee: Callee, options: CheckOptions, also: Sequence[str] = ()) -> tuple[Policy, Settings]:
+    own = (*Settings._fields, "params", "state", *also)
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    rest: Any = {"policy": callee.policy} | {name: given[name] for name in given if name not in own}
+    settings = Settings(**{name: given[name] for name in Settings._fields if name in given})
+    for name, least, advice in (
+        ("tolerance", 1e-30, "a relative error above 0, such as 0.01"),
+        ("headroom", 1, "a factor of 1 or more"),
+        ("loss_scale", 1e-30, "a number above 0, or nothing to have one chosen"),
+        ("seed", 0, "a whole number, 0 or more"),
+    ):
+        value, kind = given.get(name, least), numbers.Integral if name == "seed" else numbers.Real
+        if isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) < 1e38:
+            raise ValueError(explain(f"{name} is {value!r}.", f"pass {advice}."))
+    return policy_from(rest, own), settings
+
+
+def require_policy(subject: Subject, callee: Callee, options: CheckOptions) -> None:
+    if subject.nested and callee.policy is None and not (options.get("policy") or options.get("dtype")):
+        cause = "The function calls an amp.autocast function or an amp.model, whose options cannot be seen."
+        raise ValueError(
+            explain(cause, "say how to run the whole function: policy=inner.policy, or a dtype.")
+        )
+
+
+@dataclass(frozen=True)
+class Examination:
+    bench: Bench
+    trial: Trial
+    fp32: Readings
+    mixed: Readings
+    tolerance: float
+    scale: float
+    scales: tuple[float, float] | None
+    comparisons: list[Comparison]
+    faults: list[Fault]
+    # What is not finite in fp32, if anything is.
+    broken: str
+
+    @property
+    def worst(self) -> Comparison:
+        """Outputs come first, as a wrong output explains a wrong gradient."""
+        failed = [c for c in self.comparisons if c.kind == "output" and c.excess > 1]
+        return max(failed or self.comparisons, key=lambda comparison: comparison.excess)
+
+    @property
+    def ok(self) -> bool:
+        return not self.broken and not self.faults and self.worst.excess <= 1
+
+
+def broken_in_fp32(bench: Bench, fp32: Readings) -> str:
+    names = [bench.subject.outputs[i] for i in bench.compared if fp32["output", i].nonfinite]
+    inputs = bench.graph.inputs
+    names += [f"the gradient of {inputs[i].name}" for i in bench.varied if fp32["input", i].nonfinite]
+    return names[0] if names else ""
+
+
+def examine(
+    bench: Bench,
+    policy: Policy,
+    arguments: Sequence[Any],
+    settings: Settings,
+    largest_scale: float = math.inf,
+) -> Examination:
+    trial, half = bench.trial(policy), bench.half
+    reference = bench.reference(arguments, settings.seed)
+    fp32, tolerance = reference.readings, settings.tolerance or default_tolerance(bench.graph, policy)
+
+    scaled = half == "float16" and bool(bench.varied)
+    # An unusually strict tolerance is no reason to look for another scale.
+    lenient = max(tolerance, default_tolerance(bench.graph, policy))
+    windows = [window(site, fp32, half, lenient) for site in trial.sites] if scaled else []
+    chosen = min(best_scale(trial.sites, windows), largest_scale) if any(w.low for w in windows) else 1.0
+    scale = float(settings.loss_scale or chosen)
+    mixed = bench.mixed(policy, arguments, reference, scale)
+
+    comparisons, broken = compare(bench, fp32, mixed, tolerance), broken_in_fp32(bench, fp32)
+    scales = usable(windows) if scaled and not broken else None
+    found = Examination(bench, trial, fp32, mixed, tolerance, scale, scales, comparisons, [], broken)
+    found.faults.extend(_faults(found))
+    return found
+
+
+def _faults(found: Examination) -> list[Fault]:
+    bench, sites, fp32, worst = found.bench, found.trial.sites, found.fp32, found.worst
+    if found.broken:
+        return list(filter(None, [first_nonfinite(bench.graph, bench.compared, fp32)]))
+    faults = list(overflows(sites, fp32, bench.half, 1))
+    if faults or worst.excess <= 1:
+        return faults
+    if math.isinf(worst.error):
+        # Earlier roundings can push a value that only just fits over the edge.
+        faults = list(overflows(sites, fp32, bench.half, 1 + 8 * found.tolerance))
+        faults = faults or list(gradient_overflows(sites, fp32, bench.half, found.scale))[::-1]
+    return faults or imprecisions(bench, sites, fp32, found.mixed, found.scale, worst)

@@ -1,0 +1,85 @@
+"""From faults to a policy, by selectors that outlast a change of batch size or an edit elsewhere."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from .._passes.uses import is_product
+from .._passes.wishes import find_wishes, numbered_products
+from ..graph._ir import Graph, Node, Origin
+from ..lists import Policy
+from ..lists._lists import OP_NAMES
+from .bench import Bench, Readings
+from .blame import Fault, overflows
+
+
+class Names:
+    """The selectors of a graph's nodes."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._pasts, self._prefixes = bench.pasts, bench.subject.prefixes
+        self._products = Graph((), tuple(filter(is_product, bench.graph.walk())), ())
+        self._numbers = numbered_products(self._products)
+
+    def weight(self, node: Node) -> str | None:
+        """The path of the weight that a product reads."""
+        return next(self._weights(node), None) if is_product(node) else None
+
+    def selector(self, node: Node, among: Iterable[Origin] = ()) -> str:
+        """The most telling selector that takes no product but this node and those `among`."""
+        accepted = {node.origin, *among}
+        for text in self._candidates(node):
+            taken = find_wishes(self._products, Policy(deny=[text]), self._pasts)[0]
+            chosen = {origin for origin, wish in taken.items() if wish.reason.startswith("deny=")}
+            if chosen <= accepted and (node.origin in chosen or not is_product(node)):
+                return text
+        return f"product:{self._numbers[node.origin]}" if is_product(node) else node.op
+
+    def _weights(self, node: Node) -> Iterator[str]:
+        """Data is an argument too, but is rarely part of a tree, or the second operand."""
+        paths = [path for value in node.inputs[1::-1] for path in sorted(self._pasts[value].weights)]
+        return iter(sorted(paths, key=lambda path: "/" not in path))
+
+    def _candidates(self, node: Node) -> Iterator[str]:
+        weights = list(self._weights(node)) if is_product(node) else []
+        for path in weights[:1]:
+            argument, _, rest = path.partition("/")
+            if argument in self._prefixes and any(char.isalpha() for char in rest):
+                yield f"param:{rest}"  # It holds for any function that takes the same tree.
+            yield f"param:{path}"
+        if scope := "/".join(node.origin.scope):
+            yield f"scope:{scope}"
+        yield from (f"param:{path}" for path in weights[1:2])
+        if not is_product(node) and node.op in OP_NAMES:
+            yield node.op
+
+
+def cured(policy: Policy, faults: Sequence[Fault], names: Names) -> Policy:
+    """`policy` with an exception for each fault. Where two share a selector, the first gives the reason."""
+    lists = {"deny": list(policy.deny), "wide": list(policy.wide)}
+    reasons = dict(policy.reasons)
+    for option, selectors in lists.items():
+        chosen = [fault for fault in faults if fault.cure == option]
+        for fault in chosen:
+            selector = names.selector(fault.node, (other.node.origin for other in chosen))
+            if selector not in selectors:
+                selectors.append(selector)
+                source = fault.node.origin.source
+                reasons[selector] = fault.detail + (f" ({source})" if source else "")
+    denied = set(lists["deny"])
+    allow, wide = ([text for text in texts if text not in denied] for texts in (policy.allow, lists["wide"]))
+    return replace(policy, deny=lists["deny"], wide=wide, allow=allow, reasons=reasons)  # type: ignore[arg-type]
+
+
+def within_range(bench: Bench, policy: Policy, fp32: Readings, headroom: float) -> Policy:
+    """`policy` with no value near overflow. This rewrites a few times, but compiles and runs nothing."""
+    names = Names(bench)
+    while faults := list(overflows(bench.trial(policy).sites, fp32, bench.half, headroom)):
+        # Other nodes are often half only because a product's result is.
+        faults = [fault for fault in faults if is_product(fault.node)] or faults
+        better = cured(policy, faults, names)
+        if better == policy:
+            better = cured(policy, [fault._replace(cure="deny") for fault in faults], names)
+        if better == policy:
+            break
+        policy = better
+    return policy

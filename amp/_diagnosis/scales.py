@@ -1,0 +1,61 @@
+"""The loss scales at which the half gradients fit, from the fp32 run."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from .bench import Readings
+from .sites import Site
+
+# The powers of two between the defaults of `amp.loss_scaled`.
+_SCALES = [2.0**power for power in range(-14, 33)]
+# Underflow may use up this part of the tolerance.
+_PART = 0.5
+
+
+class Window(NamedTuple):
+    """Below `low`, too much of a site's gradient is flushed. Above `high`, it overflows."""
+
+    low: float
+    high: float
+
+    def __contains__(self, scale: object) -> bool:
+        return isinstance(scale, float) and self.low <= scale <= self.high
+
+
+def underflow(site: Site, fp32: Readings, half: str) -> float:
+    """The relative error that half's smallest step leaves in a site's unscaled gradients."""
+    step = float(jnp.finfo(half).smallest_subnormal) / math.sqrt(12)
+    found = (fp32.get(("gradient", spot)) for spot in site.gradients)
+    return max((step * math.sqrt(g.nonzero) / g.norm for g in found if g and g.norm), default=0.0)
+
+
+def gradient_peak(site: Site, fp32: Readings) -> float:
+    return max((g.peak for spot in site.gradients if (g := fp32.get(("gradient", spot)))), default=0.0)
+
+
+def window(site: Site, fp32: Readings, half: str, tolerance: float) -> Window:
+    peak = gradient_peak(site, fp32)
+    high = float(jnp.finfo(half).max) / peak if peak else math.inf
+    return Window(underflow(site, fp32, half) / (_PART * tolerance), high)
+
+
+def usable(windows: list[Window]) -> tuple[float, float] | None:
+    """The smallest and the largest power of two that suits every site."""
+    common = Window(
+        max((w.low for w in windows), default=0), min((w.high for w in windows), default=math.inf)
+    )
+    scales = [scale for scale in _SCALES if scale in common]
+    return (scales[0], scales[-1]) if scales else None
+
+
+def best_scale(sites: list[Site], windows: list[Window]) -> float:
+    """The largest scale, less a factor of two as a dynamic scaler keeps, that suits the most work."""
+
+    def merit(scale: float) -> tuple[int, bool, float]:
+        pairs = zip(sites, windows, strict=True)
+        fitting = [(site, w) for site, w in pairs if scale in w]
+        return sum(site.flops + 1 for site, _ in fitting), all(2 * scale in w for _, w in fitting), scale
+
+    return max(_SCALES, key=merit)

@@ -1,0 +1,233 @@
+"""Getting summaries out of a computation, from inside its loops, branches and backward pass.
+
+A tap is an identity primitive that marks an array. It survives differentiation, and `harvested` then runs
+the traced program with a summary in place of each tap, carrying the summaries through the control flow.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from ..graph import _compat
+from ..graph._builder import GraphBuilder
+from ..graph._import import splice
+from ..graph._ir import Graph, Node, Origin
+from ..graph._lower import evaluate, run_node, watching
+from .stats import BUCKETS, Stats, Summary, folded, merged, nothing, summarise, unpack
+
+# Arrays up to this size are summarised together, since compiling a reduction takes longer than running it.
+_SMALL = 4096
+_SALT_STEP = np.uint32(0x68E31DA5)
+
+# The tap itself. Linear in its first operand; a second one is the value whose gradient the first is.
+_TAP = Primitive("amp_tap")
+_TAP.def_abstract_eval(lambda array, *primal, slot: array)
+ad.primitive_transposes[_TAP] = lambda ct, _, *primal, slot: [
+    ct if isinstance(ct, ad.Zero) else _TAP.bind(ct, *primal, slot=slot),
+    *(None for _ in primal),
+]
+# An identity that puts a tap on its tangent.
+_HOOK = Primitive("amp_hook")
+_HOOK.def_abstract_eval(lambda array, *, slot, harm: array)
+ad.defjvp(_HOOK, lambda tangent, array, *, slot, harm: _TAP.bind(tangent, *[array] * harm, slot=slot))
+
+
+def tap(array: Any, slot: Hashable) -> None:
+    _TAP.bind(array, slot=slot)
+
+
+def tap_gradient(array: Any, slot: Hashable, *, harm: bool) -> Any:
+    """`array`, with a tap on the gradient that flows back through the returned copy."""
+    return _HOOK.bind(array, slot=slot, harm=harm)
+
+
+def harvested(
+    fn: Callable[..., list[Any]], avals: Sequence[Any], half: str
+) -> Callable[..., tuple[list[Any], dict[Any, Stats]]]:
+    """`fn`, traced now and compiled as one program, which also returns the statistics of each slot."""
+    closed = _compat.trace(fn, avals)
+    builder = GraphBuilder()
+    inputs = [builder.input(aval) for aval in avals]
+    # As arguments, weights that the function closed over are neither copied nor folded by the compiler.
+    jaxpr, constants = _compat.open_up(closed)
+    captured = {id(x): builder.input(v.aval) for v, x in zip(jaxpr.constvars, constants, strict=True)}
+    constants = jax.device_put(list({id(x): x for x in constants}.values()))
+    graph = builder.build(*splice(builder, closed, inputs, Origin(), captured=captured))
+    taps = _taps([graph])
+    slots, sizes = [node.attrs["slot"] for node in taps], list(map(_size, taps))
+    # Otherwise XLA may skip a rounding, and with it the fault.
+    compiled = jax.jit(
+        lambda *arguments: _run(graph, arguments, np.uint32(0), half),
+        compiler_options={"xla_allow_excess_precision": False},
+    )
+
+    def run(*arguments: Any) -> tuple[list[Any], dict[Any, Stats]]:
+        results, rows = compiled(*arguments, *constants)
+        pairs = zip(slots, unpack(jax.device_get(rows), sizes), strict=True)
+        return results, {slot: stats for slot, stats in pairs if stats.size}
+
+    return run
+
+
+def _size(tap: Node) -> int:
+    return math.prod(tap.inputs[0].shape)
+
+
+def _is_small(node: Node) -> bool:
+    return node.primitive is _TAP and _size(node) <= _SMALL
+
+
+def _taps(graphs: Sequence[Graph]) -> list[Node]:
+    """In the order of the rows that `_run` returns."""
+    ordered = (node for graph in graphs for node in sorted(graph.nodes, key=_is_small))
+    return [tap for node in ordered for tap in ([node] if node.primitive is _TAP else _taps(node.bodies))]
+
+
+def _run(graph: Graph, arguments: Sequence[Any], salt: Any, half: str) -> tuple[list[Any], Summary]:
+    """The graph's outputs, and a summary with one row for each tap."""
+    blocks: list[Summary] = []
+    small: list[list[Any]] = []
+
+    def watch(node: Node, operands: list[Any], _: Any) -> list[Any]:
+        if node.primitive is _HOOK:
+            return operands
+        if _is_small(node):
+            small.append(_varying(operands))
+        elif node.primitive is _TAP:
+            blocks.append(summarise(*(_padded([x]) for x in _varying(operands)), salt=salt, half=half))
+        elif _taps(node.bodies):
+            results, rows = _THROUGH.get(node.op, _inline)(node, operands, salt, half)
+            blocks.append(rows)
+            return list(results)
+        else:
+            return run_node(node, operands)
+        return operands[:1]
+
+    with watching(watch):
+        outputs = evaluate(graph, *arguments)
+    if small:
+        # A tap without a primal is its own, and its `harm` goes unread.
+        sides = (0, -1) if any(len(operands) > 1 for operands in small) else (0,)
+        arrays = (_padded([operands[side] for operands in small]) for side in sides)
+        blocks.append(summarise(*arrays, salt=salt, half=half))
+    return outputs, _joined(blocks)
+
+
+def _padded(arrays: Sequence[Any]) -> Any:
+    """[array, bucket, element] in fp32, filled up with zeros."""
+    size = jnp.size(arrays[0])
+    length = _SMALL if size <= _SMALL else size + -size % BUCKETS
+    pieces = []
+    for array in arrays:
+        if any(jax.typeof(array).sharding.spec):
+            array = jax.sharding.reshard(array, jax.P())
+        pieces.append(lax.reshape(lax.convert_element_type(array, np.float32), (jnp.size(array),)))
+        if missing := length - jnp.size(array):
+            pieces.append(lax.full((missing,), 0, np.float32))
+    flat = lax.concatenate(_varying(pieces), 0)
+    if size <= _SMALL:  # Interleaved, so that the few elements fill every bucket.
+        return flat.reshape(len(arrays), -1, BUCKETS).swapaxes(1, 2)
+    return lax.reshape(flat, (1, BUCKETS, length // BUCKETS))
+
+
+def _joined(blocks: Sequence[Summary]) -> Summary:
+    return Summary._make(lax.concatenate(x, 0) for x in zip(*blocks, strict=True)) if blocks else _empty([])
+
+
+def _empty(graphs: Sequence[Graph]) -> Summary:
+    return Summary._make(_varying(nothing(len(_taps(graphs)))))
+
+
+def _varying(tree: Any) -> Any:
+    """Inside `shard_map`, every summary has one type: that of a value that differs between all devices."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+
+    def vary(x: Any) -> Any:
+        missing = tuple(axis for axis in axes if axis not in jax.typeof(x).manual_axis_type.varying)
+        return lax.pcast(jnp.asarray(x), missing, to="varying") if missing else x
+
+    return jax.tree.map(vary, tree) if axes else tree
+
+
+def _first_salt(outer: Any) -> Any:
+    """Each step of each loop gets its own signs, so that the steps' errors do not cancel."""
+    return jnp.asarray(outer) * np.uint32(0x2C1B3C6D) + _SALT_STEP
+
+
+def _inline(node: Node, operands: list[Any], salt: Any, half: str) -> tuple[Any, Summary]:
+    """Nothing is differentiated any more, so a call means only its body."""
+    if node.op == "remat2" and node.attrs["differentiated"] and node.attrs["prevent_cse"]:
+        operands = lax.optimization_barrier(operands)  # Or XLA would keep what the user chose to recompute.
+    return _run(node.bodies[0], operands, salt, half)
+
+
+def _scan(node: Node, operands: list[Any], salt: Any, half: str) -> tuple[Any, Summary]:
+    fixed, carried = _compat.scan_counts(node.attrs)
+
+    def step(state: Any, xs: Any) -> Any:
+        carry, total, salt = state
+        results, rows = _run(node.bodies[0], [*operands[:fixed], *carry, *xs], salt, half)
+        return (results[:carried], merged(total, rows), salt + _SALT_STEP), results[carried:]
+
+    start = (operands[fixed : fixed + carried], tuple(_empty(node.bodies)), _first_salt(salt))
+    options = {name: node.attrs[name] for name in ("length", "reverse")}
+    (carry, total, _), ys = lax.scan(step, start, operands[fixed + carried :], **options)
+    return [*carry, *ys], Summary._make(total)
+
+
+def _while(node: Node, operands: list[Any], salt: Any, half: str) -> tuple[Any, Summary]:
+    (test, body), tested = node.bodies, node.attrs["cond_nconsts"]
+    fixed = tested + node.attrs["body_nconsts"]
+
+    def with_test(carry: list[Any], of_tests: Any, of_steps: Any, salt: Any) -> Any:
+        (more,), rows = _run(test, [*operands[:tested], *carry], salt, half)
+        return more, carry, merged(of_tests, rows), tuple(of_steps), salt + _SALT_STEP
+
+    def step(state: Any) -> Any:
+        more, carry, of_tests, of_steps, salt = state
+        results, rows = _run(body, [*operands[tested:fixed], *carry], salt, half)
+        if more.ndim:  # Under `vmap`, the elements that have finished keep their values.
+            wide = (lax.broadcast_in_dim(more, jnp.shape(x), range(more.ndim)) for x in carry)
+            results = list(map(lax.select, wide, results, carry))
+        return with_test(results, of_tests, merged(of_steps, rows), salt)
+
+    start = with_test(operands[fixed:], _empty([test]), _empty([body]), _first_salt(salt))
+    _, carry, *totals, _ = lax.while_loop(lambda state: jnp.any(state[0]), step, start)
+    return carry, _joined(totals)
+
+
+def _cond(node: Node, operands: list[Any], salt: Any, half: str) -> tuple[Any, Summary]:
+    def branch(i: int) -> Any:
+        results, rows = _run(node.bodies[i], operands[1:], salt, half)
+        return results, _joined([_empty(node.bodies[:i]), rows, _empty(node.bodies[i + 1 :])])
+
+    possible: Sequence[int] = range(len(node.bodies))
+    if platforms := node.attrs.get("branches_platforms"):  # The other platforms' branches may not compile.
+        here = "cuda" if _compat.cuda_capability() else _compat.platform()
+        possible = [i for i, names in enumerate(platforms) if not names or here in names][:1]
+    results, rows = lax.switch(operands[0], [functools.partial(branch, i) for i in possible])
+    return results, rows
+
+
+def _shard_map(node: Node, operands: list[Any], salt: Any, half: str) -> tuple[Any, Summary]:
+    def body(salt: Any, *shards: Any) -> Any:
+        results, rows = _run(node.bodies[0], shards, salt, half)
+        return (*results, jax.tree.map(lambda x: x[None], _varying(rows)))
+
+    specs = {
+        "in_specs": (jax.P(), *node.attrs["in_specs"]),
+        "out_specs": (*node.attrs["out_specs"], jax.P(tuple(sorted(node.attrs["newly_manual_axes"])))),
+    }
+    *results, stack = _compat.shard_map_like({**node.attrs, **specs}, body)(jnp.asarray(salt), *operands)
+    return results, folded(stack)
+
+
+_THROUGH = {"scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map}

@@ -1,0 +1,145 @@
+"""A check's report in words and tables. Users' names only ever appear as `Text`, never as markup."""
+
+import html
+import json
+import math
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..graph._text import printable
+
+if TYPE_CHECKING:
+    from .findings import CheckReport, Finding, Measures
+
+_MOST_LISTED = 5
+_MOST_ROWS = 8
+
+
+def rendered(report: "CheckReport") -> Iterator[RenderableType]:
+    yield _line(
+        f"{'PASS' if report.ok else 'FAIL'}: {report.verdict}", "bold green" if report.ok else "bold red"
+    )
+    if first := report.culprit:
+        yield _line(f"First culprit: {_name(first)}", "bold")
+        if first.file:
+            yield _line(f"  At {first.file}:{first.line}")
+        yield _line(f"  {_sentence(first.detail)}")
+    yield from _listed("Also at fault:", report.culprits[1:])
+    if report.fix:
+        options = (f"{name}={json.dumps(texts, ensure_ascii=False)}" for name, texts in report.fix.items())
+        yield _line(f"Fix: {', '.join(options)}", "bold")
+        if all(report.fix.values()):
+            flags = (shlex.join([f"--{name}", *texts]) for name, texts in report.fix.items())
+            yield _line(f"  On the command line: {' '.join(flags)}")
+        yield _line("  amp.calibrate finds such options for several batches, and verifies them.")
+    if damaged := sum(node.status == "damaged" for node in report.nodes):
+        yield _line(
+            f"Damage: {damaged} other op{'s' * (damaged != 1)} only inherited wrong values or gradients."
+        )
+    yield from _listed("Near overflow:", report.near_overflow, "yellow")
+    if scales := _loss_scales(report):
+        yield _line(scales)
+    for note in report.notes:
+        yield _line(f"Note: {note}", "yellow")
+    if shown := _most_telling(report):
+        yield _table(shown)
+        yield _line(f"{len(shown)} of {len(report.nodes)} ops; `.nodes` and the JSON hold them all.", "dim")
+
+
+def _line(text: str, style: str = "") -> Text:
+    # Unwrapped, so that a path or an option can be copied whole.
+    return Text(printable(text), style=style, no_wrap=True, overflow="ignore")
+
+
+def _sentence(detail: str | None) -> str:
+    return f"{detail[0].upper()}{detail[1:]}." if detail else ""
+
+
+def _name(node: "Finding") -> str:
+    parts = [f"in scope {node.scope}"] * bool(node.scope) + [f"reading {node.weight}"] * bool(node.weight)
+    return " ".join([node.op, *parts])
+
+
+def _source(node: "Finding") -> str:
+    return f"{os.path.basename(node.file)}:{node.line}" if node.file else ""
+
+
+def _listed(heading: str, nodes: Sequence["Finding"], style: str = "") -> Iterator[Text]:
+    if nodes:
+        yield _line(heading, style)
+    for node in nodes[:_MOST_LISTED]:
+        yield _line(f"  {node.selector or node.op} ({_source(node)}): {node.detail}")
+    if len(nodes) > _MOST_LISTED:
+        yield _line(f"  ... and {len(nodes) - _MOST_LISTED} more")
+
+
+def _power(scale: float) -> str:
+    return f"2^{math.log2(scale):.0f}" if math.log2(scale).is_integer() else f"{scale:g}"
+
+
+def _loss_scales(report: "CheckReport") -> str:
+    if not any(comparison.kind == "gradient" for comparison in report.comparisons):
+        return ""
+    if report.policy.half != "float16":
+        return f"Loss scale: {report.policy.half} needs none."
+    judged = f"gradients were judged at {_power(report.loss_scale)}"
+    if report.loss_scales is None:
+        return f"Loss scale: none suits every op; {judged}."
+    return f"Loss scale: {' to '.join(map(_power, report.loss_scales))} is usable; {judged}."
+
+
+def _most_telling(report: "CheckReport") -> list["Finding"]:
+    """Culprits, the first damage, then the half ops with the least headroom, in the order of execution."""
+    damaged = [node for node in report.nodes if node.status == "damaged"]
+    damaged.sort(key=lambda node: not (node.value and node.value.nonfinite))
+    halves = [(node.value.headroom, i) for i, node in enumerate(report.nodes) if node.half and node.value]
+    ranked = (*report.culprits[:_MOST_LISTED], *damaged[:2], *(report.nodes[i] for _, i in sorted(halves)))
+    chosen = set(list(dict.fromkeys(map(id, ranked)))[:_MOST_ROWS])
+    return [node for node in report.nodes if id(node) in chosen]
+
+
+def _share(share: float | None) -> str:
+    return "" if share is None else "0" if not share else "<0.1%" if share < 1e-3 else f"{100 * share:.3g}%"
+
+
+def _cells(measures: "Measures | None") -> list[str]:
+    if measures is None:
+        return [""] * 5
+    error = "" if measures.error is None else f"{measures.error:.2g}"
+    shares = map(_share, (measures.overflow, measures.flushed))
+    return [f"{measures.largest:.3g}", f"{measures.headroom:.2g}", *shares, error]
+
+
+def _table(nodes: Sequence["Finding"]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("op", "source", "status"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("largest", "headroom", "overflow", "flushed", "error", "grad flushed", "grad error"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for node in nodes:
+        row = (node.op, _source(node), node.status, *_cells(node.value), *_cells(node.gradient)[3:])
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
+
+
+def panel(node: "Finding") -> dict[str, str]:
+    """The lines of a node's panel in the HTML page."""
+    lines = {node.problem: _sentence(node.detail)} if node.problem else {}
+    for label, measures in (("value", node.value), ("gradient", node.gradient)):
+        if measures is not None:
+            largest, headroom, overflow, flushed, error = _cells(measures)
+            lines[f"{label} range"] = f"{measures.smallest:.3g} to {largest}, headroom {headroom}"
+            lines[f"{label} lost"] = f"{overflow} overflow, {flushed} flushed to zero"
+            lines |= {f"{label} error": error} if error else {}
+    return lines
+
+
+def preformatted(text: str) -> str:
+    return f"<pre>{html.escape(text)}</pre>"
