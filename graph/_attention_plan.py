@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ._attend import attend
+from ._wide import with_result_sharding
 
 # For each dimension of an array, the logical axes that are merged into it, by number.
 Layout = tuple[tuple[int, ...], ...]
@@ -41,7 +41,9 @@ def arranged(x: Any, given: Layout, wanted: Layout, sizes: Sequence[int], xp: An
     present = [axis for group in given for axis in group]
     groups = [group if set(group) & set(present) else () for group in wanted]
     order = [axis for group in groups for axis in group]
-    x = x.reshape([sizes[axis] for axis in present]).transpose([present.index(a) for a in order if a in present])
+    x = x.reshape([sizes[axis] for axis in present]).transpose(
+        [present.index(a) for a in order if a in present]
+    )
     x = x.reshape([sizes[axis] if axis in present else 1 for axis in order])
     x = xp.broadcast_to(x, [sizes[axis] for axis in order])
     return x.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
@@ -65,13 +67,7 @@ def masks(plan: Plan, operands: Sequence[Any], xp: Any = jnp) -> tuple[Any, Any]
 
 def planned_attention(*operands: Array, plan: Plan, sizes: Any, **options: Any) -> Array:
     """The compute function of a fused node. `sizes` is there for reports and the choice of kernel."""
-    run = functools.partial(_run, plan=plan, **options)
-    if plan.sharding is None:
-        return run(*operands)
-    # Merging sharded axes has no explicit type, so the compiler shards the inside.
-    mesh = plan.sharding.mesh
-    result: Array = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=plan.sharding)(*operands)
-    return result
+    return with_result_sharding(functools.partial(_run, plan=plan, **options), plan.sharding)(*operands)
 
 
 def _run(*operands: Array, plan: Plan, **options: Any) -> Array:

@@ -146,7 +146,13 @@ def _transpose(cotangent: Any, *operands: Any, known: int, backward: Function, *
 
 
 def _batch(
-    operands: Sequence[Any], axes: Sequence[Any], *, known: int, aval: Any, forward: Function, backward: Function
+    operands: Sequence[Any],
+    axes: Sequence[Any],
+    *,
+    known: int,
+    aval: Any,
+    forward: Function,
+    backward: Function,
 ) -> tuple[Any, int]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     directions = [

@@ -17,6 +17,7 @@ from jax.extend import source_info_util
 from . import _compat
 from ._import import select
 from ._ir import CAST, FLOAT32, HALF_TYPES, Constant, Graph, Node, Value, dtypes_of, is_inexact
+from ._recompute import recomputing, steps_of
 from ._wide import wide_product
 
 # Called as `watcher(node, operands, run)` in place of `run(node, operands)`, in bodies too.
@@ -40,29 +41,37 @@ def lower(graph: Graph) -> Callable[..., list[Any]]:
 
 def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
     arrays: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
-    last_reader = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
+    watcher = _WATCHER.get()
+    steps = steps_of(graph) if graph.schedule and watcher is None else graph.nodes
+    last_reader = {value: step for step in steps for value in (*step.outputs, *step.inputs)}
     for value in graph.outputs:
         last_reader.pop(value, None)
 
     def read(value: Value) -> Any:
         return value.data if isinstance(value, Constant) else arrays[value]
 
-    base, watcher = source_info_util.current_name_stack(), _WATCHER.get()
-    for node in graph.nodes:
-        origin = node.origin
-        name_stack = base if origin.name_stack is None else base + origin.name_stack
-        with (
-            source_info_util.user_context(origin.traceback, name_stack=name_stack),
-            contextlib.nullcontext() if origin.context is None else origin.context.manager,
-        ):
-            operands = [read(value) for value in node.inputs]
-            results = run_node(node, operands) if watcher is None else watcher(node, operands, run_node)
-        arrays.update(zip(node.outputs, results, strict=True))
+    for step in steps:
+        operands = [read(value) for value in step.inputs]
+        if isinstance(step, Graph):
+            results = recomputing(lower(step))(*operands)
+        else:
+            results = _run_in_context(step, operands, watcher)
+        arrays.update(zip(step.outputs, results, strict=True))
         # Eager calls would otherwise hold every activation until the end.
-        for value in (*node.inputs, *node.outputs):
-            if last_reader.get(value) is node:
+        for value in (*step.inputs, *step.outputs):
+            if last_reader.get(value) is step:
                 arrays.pop(value, None)
     return [read(value) for value in graph.outputs]
+
+
+def _run_in_context(node: Node, operands: list[Any], watcher: Watcher | None) -> list[Any]:
+    origin, base = node.origin, source_info_util.current_name_stack()
+    name_stack = base if origin.name_stack is None else base + origin.name_stack
+    with (
+        source_info_util.user_context(origin.traceback, name_stack=name_stack),
+        contextlib.nullcontext() if origin.context is None else origin.context.manager,
+    ):
+        return run_node(node, operands) if watcher is None else watcher(node, operands, run_node)
 
 
 def run_node(node: Node, operands: list[Any]) -> list[Any]:

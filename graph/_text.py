@@ -71,6 +71,9 @@ def recomputed(graph: Graph) -> set[Node]:
 def shown_attrs(node: Node) -> dict[str, str]:
     """The attributes that tell a reader something, as text."""
     shown = {key: _attr_text(item) for key, item in node.attrs.items() if key not in _HIDDEN}
+    if node.primitive is not None and node.call is not None:  # A pass chose another way to compute it.
+        compute = getattr(node.call.compute, "func", node.call.compute)
+        shown["kernel"] = compute.__name__.lstrip("_")
     if is_float8(node):
         shown["operands"] = dtype_text(node.attrs["operands"])
     return {key: text for key, text in shown.items() if text is not None}
@@ -103,8 +106,11 @@ def to_text(graph: Graph) -> str:
     return "\n".join(line.code + line.comment for line in _lines(graph, lambda _: next(numbers), {}))
 
 
-def diff_text(before: Graph, after: Graph) -> str:
-    """Every line, marked "-", "+" or " ". A value keeps its number, so only real changes are marked."""
+def diff_text(before: Graph, after: Graph, *, comments: bool = False) -> str:
+    """Every line, marked "-", "+" or " ". A value keeps its number, so only real changes are marked.
+
+    With `comments`, a new reason counts as a change too.
+    """
     numbers: defaultdict[Hashable, int] = defaultdict(itertools.count().__next__)
     old, new = (list(_lines(graph, numbers.__getitem__, {})) for graph in (before, after))
     position = {line.key: i for i, line in enumerate(old)}
@@ -116,7 +122,7 @@ def diff_text(before: Graph, after: Graph) -> str:
         if at < done:
             added.append(line)
             continue
-        same = old[at].code == line.code
+        same = old[at] == line if comments else old[at].code == line.code
         marked += [("-", gone) for gone in old[done : at + (not same)]]
         marked += [("+", fresh) for fresh in added] + [(" " if same else "+", line)]
         added, done = [], at + 1
@@ -148,8 +154,8 @@ def _lines(
         seen[kind] += 1
         call = f"{node.op}({', '.join(map(use, node.inputs))}) {attrs_text(node)}".rstrip()
         results = ", ".join(define(value, (key, i)) for i, value in enumerate(node.outputs))
-        marks = _pending(node) + " recomputed" * (node in again)
-        yield _Line(key, f"{indent}{results}{' = ' if results else ''}{call}{marks}", _comment(node))
+        code = f"{indent}{results}{' = ' if results else ''}{call}{_pending(node)}"
+        yield _Line(key, code, _comment(node, node in again))
         for i, body in enumerate(node.bodies):
             yield _Line((key, "body", i), f"{indent}  body:")
             yield from _lines(body, number, names, (key, "body", i), indent + "    ")
@@ -176,7 +182,7 @@ def constant_text(value: Constant) -> str:
     return f"constant:{type_text(value)}"
 
 
-def _comment(node: Node) -> str:
+def _comment(node: Node, again: bool) -> str:
     parts = ("/".join(node.origin.scope), node.origin.source, node.decision and node.decision.reason)
-    text = " | ".join(str(part) for part in parts if part)
+    text = " | ".join(str(part) for part in (*parts, "recomputed" * again) if part)
     return f"  # {printable(text)}" if text else ""

@@ -9,10 +9,12 @@ from ..lists._lists import NUMERICAL_ROUTINES
 from ..lists._selector import parse
 from .assign import assign
 from .casts import insert_casts
-from .fusion import Fusion, fuse
+from .float8 import use_float8
+from .fusion import fuse
+from .fusion.edits import Fusion
 from .kernels import choose_kernels
-from .kernels.picking import softmax_gathers
 from .past import find_pasts
+from .storage import choose_storage
 from .wishes import Wishes, find_wishes
 
 
@@ -45,9 +47,13 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
         stages["fuse"], fusions = fuse(graph, wishes)
     stages["assign"] = assign(stages.get("fuse", graph), policy, wishes)
     stages["casts"] = insert_casts(stages["assign"])
+    if policy.dtype == "float8":
+        stages["float8"], found = use_float8(stages["casts"], policy, wishes)
+        fusions += found
     if policy.fuse:
-        stages["kernels"], chosen = choose_kernels(stages["casts"], wishes, softmax_gathers(graph, pasts))
-        fusions += chosen
+        stages["kernels"], found = choose_kernels(stages.get("float8", stages["casts"]), wishes)
+        fusions += found
+    stages["storage"] = choose_storage(next(reversed(stages.values())))
     warnings = [
         *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
         *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, wishes)),

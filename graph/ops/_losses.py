@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .._statistics import integer_cross_entropy
 from . import _check
 from ._numeric import along, op, widen
 
@@ -49,14 +50,7 @@ def _softmax_cross_entropy(logits: Array, labels: Array, *, axis: int, ignore_in
         # A class that is masked out and has no weight would otherwise give 0 * inf.
         return -jnp.sum(weights * jnp.where((weights == 0) & jnp.isneginf(log_p), 0, log_p), axis)
 
-    if jnp.issubdtype(labels.dtype, jnp.unsignedinteger):
-        labels = labels.astype(int)  # so that a negative ignore_index can be compared
-    shifted = logits - lax.stop_gradient(jnp.max(logits, axis, keepdims=True))
-    # A comparison fuses with its neighbours, where a gather would make XLA store fp32 logits.
-    chosen = lax.broadcasted_iota(labels.dtype, logits.shape, axis) == jnp.expand_dims(labels, axis)
-    loss = jnp.log(jnp.sum(jnp.exp(shifted), axis)) - jnp.sum(jnp.where(chosen, shifted, 0), axis)
-    loss = jnp.where((labels >= 0) & (labels < logits.shape[axis]), loss, jnp.nan)
-    return loss if ignore_index is None else jnp.where(labels == ignore_index, 0, loss)
+    return integer_cross_entropy(jnp.moveaxis(logits, axis, -1), labels, logits.shape[axis], ignore_index)
 
 
 def label_smooth(label: ArrayLike, prior_dist: ArrayLike | None = None, epsilon: float = 0.1) -> Array:

@@ -1,11 +1,13 @@
 """Normalisation. Variances are biased; statistics, scales and biases stay in fp32."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .._statistics import mean_and_squares
 from . import _check
 from ._check import Ints
 from ._numeric import along, op, widen
@@ -13,11 +15,9 @@ from ._numeric import along, op, widen
 
 def _standardise(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Array, Array]:
     """`x` at zero mean and unit variance, then the mean and variance that it had."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    centred = x - mean
-    # Two passes, because E[x^2] - E[x]^2 cancels when the mean dwarfs the spread.
-    variance = jnp.mean(jnp.square(centred), axes, keepdims=True)
-    return centred * lax.rsqrt(variance + eps), mean, variance
+    mean, squares = mean_and_squares(x, axes)
+    variance = squares / math.prod(x.shape[axis] for axis in axes)
+    return (x - mean) * lax.rsqrt(variance + eps), mean, variance
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None, axes: Sequence[int]) -> Array:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
+from .._pooling import max_pool
 from . import _check, _window
 from ._check import Ints
 from ._numeric import along, op, widen
@@ -53,9 +54,8 @@ def max_pool2d(
 
 @op("max_pool2d")
 def _max_pool2d(x: Array, *, kernel_size: Pair, stride: Pair, padding: Pads, data_format: str) -> Array:
-    windows = _windows(kernel_size, stride, padding, data_format)
-    largest: Array = lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *windows)
-    return largest
+    window, strides, pads = _windows(kernel_size, stride, padding, data_format)
+    return max_pool(x, window=tuple(window), strides=tuple(strides), padding=tuple(pads))
 
 
 def avg_pool2d(

@@ -1,39 +1,30 @@
-"""The `fuse` pass: find attention in a traced graph, by dataflow, and make it one node."""
+"""The `fuse` pass: rewrites that come before any dtype is chosen. Chiefly, attention becomes one node."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-from ...graph._ir import Graph, Node, Origin, Value
+from ...graph._ir import Graph, Node, Value
 from ...graph._products import asks_for_precision, dot_dimensions
 from ..uses import is_product
 from ..wishes import Wishes
 from .attention import fuse_attention
 from .axes import Mismatch
-from .sketch import SKETCHED_OPS, Sketches
+from .centring import centre_heads
+from .edits import Changes, Fusion, changed, is_enterable, is_kept
+from .sketch import Sketches
 
 # Several times the longest attention that a framework traces. It bounds the search from each product.
 _MOST_NODES = 128
-EXPONENTIALS = frozenset({"exp", "softmax", "log_softmax"})
-
-
-class Fusion(NamedTuple):
-    """A faster form that was looked for at one place. `detail` says what was done, or why it was not."""
-
-    kind: str
-    origin: Origin
-    made: bool
-    detail: str
+_EXPONENTIALS = frozenset({"exp", "softmax", "log_softmax"})
 
 
 def fuse(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
-    """The graph with attention nodes, and the places that looked like attention but were left alone."""
+    """Attention that becomes a node is not yet reported: the `kernels` pass says how it will run."""
     sketches, missed = Sketches(graph), list[Fusion]()
 
     def visit(body: Graph) -> Graph:
-        changes: dict[Node, Node | None] = {}
-        for first, between, seconds, escapes in _candidates(body):
+        changes: Changes = {}
+        for first, between, seconds, escapes in _candidates(body, sketches):
             if any(node.decision is not None or is_kept(node, wishes) for node in (first, *seconds)):
                 continue
             try:
@@ -42,30 +33,24 @@ def fuse(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
             except Mismatch as mismatch:
                 missed.append(Fusion("attention", first.origin, False, str(mismatch)))
             else:
-                changes |= dict.fromkeys((first, *between)) | {seconds[0]: fused}
+                changes |= dict.fromkeys((first, *between), ()) | {seconds[0]: (fused,)}
         for node in body.nodes:
-            # The body of a custom derivative must stay what its rule differentiates.
-            if node.bodies and node.rule is None and node not in changes:
-                changes[node] = replace(node, bodies=tuple(map(visit, node.bodies)))
-        return _changed(body, changes) if changes else body
+            if is_enterable(node):
+                changes[node] = (replace(node, bodies=tuple(map(visit, node.bodies))),)
+        return changed(body, changes)
 
-    return visit(graph), missed
-
-
-def is_kept(node: Node, wishes: Wishes) -> bool:
-    return node.origin in wishes and wishes[node.origin].kind == "keep"
+    fused_graph = visit(graph)
+    centred, made = centre_heads(fused_graph, wishes)
+    return changed(fused_graph, centred), missed + made
 
 
-def _candidates(graph: Graph) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
+def _candidates(graph: Graph, sketches: Sketches) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
     """A product, the nodes that depend on it up to the next products, those, and whether any is an output."""
-    readers: defaultdict[Value, list[Node]] = defaultdict(list)
+    readers, outputs = sketches.readers, set(graph.outputs)
     before_exp: set[Value] = set()
     for node in reversed(graph.nodes):
-        for value in node.inputs:
-            readers[value].append(node)
         if not is_product(node) and (_is_exponential(node) or not before_exp.isdisjoint(node.outputs)):
             before_exp.update(node.inputs)
-    position, outputs = {node: i for i, node in enumerate(graph.nodes)}, set(graph.outputs)
 
     for first in graph.nodes:
         if not (is_product(first) and first.outputs[0] in before_exp and dot_dimensions(first)):
@@ -82,12 +67,12 @@ def _candidates(graph: Graph) -> Iterator[tuple[Node, list[Node], list[Node], bo
                     pending.extend(reader.outputs)
         if not pending and seconds and _has_softmax(between):
             escapes = any(not outputs.isdisjoint(node.outputs) for node in (first, *between))
-            yield first, sorted(between, key=position.__getitem__), list(seconds), escapes
+            yield first, sorted(between, key=sketches.positions.__getitem__), list(seconds), escapes
 
 
 def _is_exponential(node: Node) -> bool:
     inside = node.bodies[0].walk() if node.op == "custom_jvp_call" else ()
-    return any(part.op in EXPONENTIALS for part in (node, *inside))
+    return any(part.op in _EXPONENTIALS for part in (node, *inside))
 
 
 def _has_softmax(nodes: dict[Node, None]) -> bool:
@@ -101,7 +86,7 @@ def _check(
     seconds: list[Node],
     escapes: bool,
     wishes: Wishes,
-    changes: dict[Node, Node | None],
+    changes: Changes,
 ) -> None:
     inside = (part for node in between for body in node.bodies for part in body.walk())
     for node in (first, *between, *inside, *seconds):
@@ -116,18 +101,3 @@ def _check(
         raise Mismatch("it is not in fp32 or half precision")
     if not changes.keys().isdisjoint((first, *between, *seconds)):
         raise Mismatch("it shares a product with another attention")
-
-
-def _changed(graph: Graph, changes: dict[Node, Node | None]) -> Graph:
-    """The graph with nodes replaced or removed, and without the masks that only those read."""
-    nodes = [new for node in graph.nodes if (new := changes.get(node, node)) is not None]
-    reads = Counter(value for node in nodes for value in node.inputs) + Counter(graph.outputs)
-    orphans = {value for node in changes for value in node.inputs}
-    kept = []
-    for node in reversed(nodes):
-        if node.op in SKETCHED_OPS and node.outputs[0] in orphans and not reads[node.outputs[0]]:
-            orphans.update(node.inputs)
-            reads.subtract(node.inputs)
-        else:
-            kept.append(node)
-    return replace(graph, nodes=tuple(reversed(kept)))

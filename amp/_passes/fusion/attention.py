@@ -91,7 +91,9 @@ def _plan(
 
     # Any split of the axes gives the same numbers. This one moves the least data for the usual layouts.
     length = math.prod(axis.size for axis in keys)
-    queries = max(((axis,) for axis in reversed(rows)), key=lambda q: (q[0].size == length, q[0].size), default=())
+    queries = max(
+        ((axis,) for axis in reversed(rows)), key=lambda q: (q[0].size == length, q[0].size), default=()
+    )
     batch = shared[:-1] if len(shared) > 1 or query[:1] != shared else shared
     key_heads, columns = _without(shared, batch), _among(key, keys)
     heads = (*key_heads, *_without(rows, queries))

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph._ir import Constant, Graph, Node, Value
+from ...graph._ir import CAST, Constant, Graph, Node, Value
 from ...graph._wiring import carries, entries
 
 Array = np.ndarray[Any, Any]
@@ -17,7 +18,7 @@ _DEEPEST = 40
 _LARGEST = 1 << 28
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("convert_element_type", "copy", "stop_gradient", "pvary"), lambda x: x),
+    **dict.fromkeys((CAST, "convert_element_type", "copy", "stop_gradient", "pvary"), lambda x: x),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
     **{"max": np.maximum, "min": np.minimum, "pow": np.power, "sqrt": np.sqrt, "log": np.log},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
@@ -27,7 +28,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, *cases: np.choose(which, cases),
 }
-SKETCHED_OPS = frozenset(_ELEMENTWISE) | {"broadcast_in_dim", "transpose", "reshape", "squeeze", "iota"}
+_MOVES = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "dynamic_slice")
+_SKETCHED = frozenset({*_ELEMENTWISE, *_MOVES, "iota"})
 
 
 class Sketch(NamedTuple):
@@ -42,7 +44,7 @@ class Sketch(NamedTuple):
 
 
 class Sketches:
-    """Sketches of the values of one graph, on demand. Every layer builds the same mask; it is made once."""
+    """One graph's wiring and sketches, on demand. Every layer builds the same mask; it is made once."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -52,6 +54,18 @@ class Sketches:
     @functools.cached_property
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self._graph.walk() for value in node.outputs}
+
+    @functools.cached_property
+    def readers(self) -> defaultdict[Value, list[Node]]:
+        readers = defaultdict(list)
+        for node in self._graph.walk():
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+        return readers
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: i for i, node in enumerate(self._graph.walk())}
 
     @functools.cached_property
     def _outer(self) -> dict[Value, Value]:
@@ -75,11 +89,13 @@ class Sketches:
             if not value.known or math.prod(value.shape) > _LARGEST:
                 return Sketch(value.shape)
             key = id(value.data) if value.shape else np.asarray(value.data).tobytes()
-            return self._once((key, value.dtype), lambda: Sketch(value.shape, np.asarray(value.data, value.dtype)))
+            return self._once(
+                (key, value.dtype), lambda: Sketch(value.shape, np.asarray(value.data, value.dtype))
+            )
         if value in self._outer:
             return self(self._outer[value], depth)
         node = self.producers.get(value)
-        if node is None or node.call is not None or node.op not in SKETCHED_OPS | {"slice", "dynamic_slice"}:
+        if node is None or node.call is not None or node.op not in _SKETCHED:
             return Sketch(value.shape)
         operands = [self(operand, depth) for operand in node.inputs]
         work = (node.op, str(node.attrs), value.shape, value.dtype, *map(id, operands))
@@ -132,8 +148,12 @@ def _move(node: Node, data: Array, others: list[Sketch]) -> Array | None:
             starts = [min(max(int(start.scalar or 0), 0), n - m) for start, n, m in wanted]
             cuts = [slice(start, start + m) for start, m in zip(starts, after, strict=True)]
         case _:
-            return None if node.op == "reshape" and node.attrs["dimensions"] else _reshaped(data, before, after)
-    return np.asarray(data[tuple(cut if n > 1 else slice(None) for cut, n in zip(cuts, data.shape, strict=True))])
+            return (
+                None if node.op == "reshape" and node.attrs["dimensions"] else _reshaped(data, before, after)
+            )
+    return np.asarray(
+        data[tuple(cut if n > 1 else slice(None) for cut, n in zip(cuts, data.shape, strict=True))]
+    )
 
 
 def _reshaped(data: Array, before: tuple[int, ...], after: tuple[int, ...]) -> Array | None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ...graph import _compat
 from ...graph._attend import MASKED
-from ...graph._ir import Node, Value
+from ...graph._ir import CAST, Node, Value
 from ...graph._source import is_user_file
 from ...graph._wiring import entries, exits
 from .axes import Axis, Layout, Mismatch, axes_of, lines_up, moved
@@ -31,6 +31,7 @@ _ALGEBRA = {
     ("mul", "exp", "inverse"): "weights",
     ("mul", "inverse", "exp"): "weights",
     ("abs", "total"): "total",
+    ("sign", "total"): "sign",  # logsumexp makes it, and nothing may use it.
     ("log", "total"): "log total",
     ("add", "log total", "peak"): "log sum",
     ("add", "peak", "log total"): "log sum",
@@ -91,7 +92,11 @@ def _meaning(node: Node, given: list[Meaning | None], sketches: Sketches) -> Mea
         if first.kind not in _ROWS and node.op == "broadcast_in_dim" and _grows(node):
             raise Mismatch("its scores are broadcast")
         return replace(first, layout=moved(node, first.layout))
-    if node.op == "copy" or (node.op == "convert_element_type" and node.outputs[0].castable):
+    if (
+        node.op == "copy"
+        or (node.op == CAST and "shape" not in node.attrs)
+        or (node.op == "convert_element_type" and node.outputs[0].castable)
+    ):
         return first
     if (node.op, *kinds) in (("reduce_max", "scores"), ("reduce_sum", "exp")):
         axes = node.attrs["axes"]
@@ -115,7 +120,9 @@ def _meaning(node: Node, given: list[Meaning | None], sketches: Sketches) -> Mea
 
 
 def _grows(node: Node) -> bool:
-    return sorted(n for n in node.inputs[0].shape if n > 1) != sorted(n for n in node.outputs[0].shape if n > 1)
+    return sorted(n for n in node.inputs[0].shape if n > 1) != sorted(
+        n for n in node.outputs[0].shape if n > 1
+    )
 
 
 def _only_guards(node: Node, given: list[Meaning | None], sketches: Sketches) -> bool:

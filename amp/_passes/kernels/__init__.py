@@ -1,43 +1,54 @@
-"""The `kernels` pass: with every dtype settled, choose a faster way to compute single nodes.
+"""The `kernels` pass: with every dtype settled, choose faster ways to compute the same values.
 
-A node keeps its op, operands and types. It gains a `call`, which lowering runs in its place.
+A chosen node gains a `call`, which lowering runs in place of its primitive.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...graph._ir import Graph, Node, Origin
-from ..fusion import Fusion, is_kept
+from ...graph._ir import Graph, Node
+from ..fusion.edits import Changes, Fusion, changed, is_enterable, is_kept
 from ..fusion.sketch import Sketches
 from ..wishes import Wishes
+from .cross_entropy import fused_cross_entropy
 from .cudnn import cudnn_attention
 from .padding import padded_product
 from .picking import compared_pick
+from .pooling import remembering_pool
+from .variance import one_pass_variance
 
 # Gives nothing for a node that is none of its business.
-Chooser = Callable[[Node], tuple[Node, Fusion] | None]
+Chooser = Callable[[Node, Sketches], tuple[Changes, list[Fusion]] | None]
+_CHOOSERS: tuple[Chooser, ...] = (
+    cudnn_attention,
+    fused_cross_entropy,
+    padded_product,
+    compared_pick,
+    one_pass_variance,
+    remembering_pool,
+)
 
 
-def choose_kernels(graph: Graph, wishes: Wishes, gathers: set[Origin]) -> tuple[Graph, list[Fusion]]:
-    """Offer each node to the choosers until one takes it. `gathers` may be those of a cross-entropy."""
-    pick = functools.partial(compared_pick, among=gathers - wishes.keys(), sketches=Sketches(graph))
-    choosers: list[Chooser] = [cudnn_attention, padded_product, pick]
-    fusions: list[Fusion] = []
+def choose_kernels(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
+    """Offer each node to the choosers, until one changes something."""
+    sketches, fusions = Sketches(graph), list[Fusion]()
+
+    def is_open(node: Node, changes: Changes) -> bool:
+        denied = node.origin in wishes and wishes[node.origin].kind == "deny"
+        return not (denied or is_kept(node, wishes) or node in changes)
 
     def visit(body: Graph) -> Graph:
-        return replace(body, nodes=tuple(map(chosen, body.nodes)))
-
-    def chosen(node: Node) -> Node:
-        if is_kept(node, wishes):
-            return node
-        if node.bodies:
-            # The body of a custom derivative must stay what its rule differentiates.
-            return replace(node, bodies=tuple(map(visit, node.bodies))) if node.rule is None else node
-        for new, fusion in filter(None, (choose(node) for choose in choosers)):
-            fusions.append(fusion)
-            if fusion.made:
-                return new
-        return node
+        changes: Changes = {}
+        for node in body.nodes:
+            if is_enterable(node):
+                changes[node] = (replace(node, bodies=tuple(map(visit, node.bodies))),)
+            elif is_open(node, changes):
+                for made, found in filter(None, (choose(node, sketches) for choose in _CHOOSERS)):
+                    if all(is_open(old, changes) for old in made):
+                        changes |= made
+                        fusions.extend(found)
+                        if made:
+                            break
+        return changed(body, changes)
 
     return visit(graph), fusions

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from ...graph._attend import Sizes, why_not_cudnn
 from ...graph._ir import HALF_TYPES, Node
-from ..fusion import Fusion
+from ..fusion.edits import Changes, Fusion
+from ..fusion.sketch import Sketches
 
 
-def cudnn_attention(node: Node) -> tuple[Node, Fusion] | None:
+def cudnn_attention(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | None:
     if node.op != "attention" or node.call is None or node.decision is None:
         return None
     query, key, value, *extras = node.inputs
@@ -18,6 +19,8 @@ def cudnn_attention(node: Node) -> tuple[Node, Fusion] | None:
     else:
         refusal = f"it stays in fp32: {node.decision.reason}"
     if refusal is not None:
-        return node, Fusion("attention", node.origin, False, f"recognised, but {refusal}")
+        return {}, [Fusion("attention", node.origin, False, f"recognised, but {refusal}")]
     fused = replace(node, attrs={**node.attrs, "cudnn": True}, call=node.call.with_attrs(cudnn=True))
-    return fused, Fusion("attention", node.origin, True, "cuDNN's kernel never stores the scores")
+    return {node: (fused,)}, [
+        Fusion("attention", node.origin, True, "cuDNN's kernel never stores the scores")
+    ]

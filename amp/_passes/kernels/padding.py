@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...graph._ir import HALF_TYPES, Node
+from ...graph._ir import HALF_TYPES, Decision, Node, Value
 from ...graph._op import OpCall
 from ...graph._products import Dimensions, dot_dimensions, flops
 from ...graph._wide import multiply
-from ..fusion import Fusion
+from ..fusion.edits import Changes, Fusion
+from ..fusion.sketch import Sketches
 
 _ALIGNED = 8
 _MULTIPLE = 64
@@ -24,7 +25,26 @@ _FEWEST_FLOPS = 1 << 22
 Extra = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def padded_product(node: Node) -> tuple[Node, Fusion] | None:
+def padded_product(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | None:
+    padded = _with_zeros(node, keep_columns=False)
+    return None if padded is None else ({node: (padded[0],)}, [padded[1]])
+
+
+def padded_columns(node: Node) -> tuple[tuple[Node, ...], list[Fusion]]:
+    """The product with any zero columns left on its result, and then a node that cuts them off."""
+    padded = _with_zeros(node, keep_columns=True)
+    if padded is None:
+        return (node,), []
+    product, fusion = padded
+    (result,), operands = node.outputs, [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in node.inputs]
+    whole = Value(result.aval.update(shape=jax.eval_shape(product.call, *operands).shape))
+    attrs = {"start_indices": (0,) * len(result.shape), "limit_indices": result.shape, "strides": None}
+    decision = Decision((result.dtype,), (result.dtype,), "it cuts off the padding")
+    cut = Node("slice", (whole,), (result,), attrs, replace(node.origin), lax.slice_p, decision=decision)
+    return (replace(product, outputs=(whole,)), cut), [fusion]
+
+
+def _with_zeros(node: Node, *, keep_columns: bool) -> tuple[Node, Fusion] | None:
     dimensions = plain_half_dot(node)
     if dimensions is None or flops(node) < _FEWEST_FLOPS:
         return None
@@ -37,7 +57,7 @@ def padded_product(node: Node) -> tuple[Node, Fusion] | None:
     }
     if not sizes:
         return None
-    padded = computed_by(_padded, node, dimensions, padding=extra)
+    padded = computed_by(_padded, node, dimensions, padding=extra, keep_columns=keep_columns)
     return padded, Fusion("padding", node.origin, True, f"padded {' and '.join(sizes)} for the matrix units")
 
 
@@ -60,7 +80,7 @@ def computed_by(compute: Callable[..., Array], node: Node, dimensions: Dimension
         "wide": result.dtype != node.inputs[0].dtype,
         **options,
     }
-    call = OpCall(node.op, compute, 2, (True, True), tuple(attrs.items()), None)
+    call = OpCall("matmul", compute, 2, (True, True), tuple(attrs.items()), None)
     return replace(node, attrs=attrs, call=call)
 
 
@@ -87,9 +107,16 @@ def _extra(node: Node, dimensions: Dimensions) -> Extra:
 
 
 def _padded(
-    lhs: Array, rhs: Array, *, dimension_numbers: Dimensions, out_sharding: Any, wide: bool, padding: Extra
+    lhs: Array,
+    rhs: Array,
+    *,
+    dimension_numbers: Dimensions,
+    out_sharding: Any,
+    wide: bool,
+    padding: Extra,
+    keep_columns: bool,
 ) -> Array:
     dot = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers, out_sharding=out_sharding)
     shape = jax.eval_shape(lambda a, b: dot(a, b), lhs, rhs).shape
     a, b = (jnp.pad(x, [(0, more) for more in extra]) for x, extra in zip((lhs, rhs), padding, strict=True))
-    return multiply(dot, a, b, wide=wide)[tuple(map(slice, shape))]
+    return multiply(dot, a, b, wide=wide)[tuple(map(slice, shape[:-1] if keep_columns else shape))]

@@ -1,51 +1,64 @@
-"""Cross-entropy without fp32 logits in memory.
-
-XLA fuses the widening of half logits into the sums of a softmax, but not into the scatter that is the
-gradient of picking each row's label. Picking by comparison with an iota fuses both ways.
-"""
+"""Taking one label's score from each row, with a gradient that needs no fp32 copy of the logits."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...graph._ir import FLOAT32, Graph, Node, Origin, Value
+from ...graph._ir import FLOAT32, Node, Value
 from ...graph._op import OpCall
-from ..fusion import EXPONENTIALS, Fusion
+from ...graph._statistics import pick
+from ..fusion.edits import Changes, Fusion
 from ..fusion.sketch import Sketch, Sketches
-from ..past import Pasts
 
-_PASSED_ON = ("dimension_numbers", "slice_sizes", "mode", "fill_value")
-
-
-def softmax_gathers(graph: Graph, pasts: Pasts) -> set[Origin]:
-    """The gathers that read what a product made, where a softmax reads it too."""
-    branches = {pasts[node.inputs[0]].branch for node in graph.walk() if node.op in EXPONENTIALS} - {-1}
-    gathers = (node for node in graph.walk() if node.op == "gather")
-    return {node.origin for node in gathers if pasts[node.inputs[0]].branch in branches}
+DETAIL = "no fp32 copy of the logits is stored"
 
 
-def compared_pick(node: Node, among: set[Origin], sketches: Sketches) -> tuple[Node, Fusion] | None:
-    if node.op != "gather" or node.origin not in among or node.inputs[0].dtype != FLOAT32:
+@dataclass(frozen=True)
+class Gather:
+    """A gather that takes one element along `axis` from every row of an operand, in order."""
+
+    shape: tuple[int, ...]
+    axis: int
+    numbers: lax.GatherDimensionNumbers
+    mode: Any
+    fill: float
+
+
+def compared_pick(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]] | None:
+    """For a cross-entropy that is too unusual to be fused whole."""
+    gather = one_per_row(node, sketches) if node.op == "gather" and node.call is None else None
+    if gather is None or not _is_near_softmax(node.inputs[0], sketches):
         return None
-    rows = _rows(node, sketches)
-    if rows is None:
-        return None
-    attrs = {**{name: node.attrs[name] for name in _PASSED_ON}, "rows": rows}
-    call = OpCall("gather", _pick, 1, (True, True), tuple(attrs.items()), None)
-    detail = "labels are picked by comparison, so no fp32 copy of the logits is stored"
-    return replace(node, call=call), Fusion("cross-entropy", node.origin, True, detail)
+    attrs = (("gather", gather), ("shape", node.outputs[0].shape))
+    picked = replace(node, call=OpCall("gather", _picked, 1, (True, True), attrs, None))
+    return {node: (picked,)}, [Fusion("cross-entropy", node.origin, True, DETAIL)]
 
 
-def _rows(node: Node, sketches: Sketches) -> tuple[int, ...] | None:
-    """If the gather takes one element from every row, the operand axis that each index axis runs along."""
+def _is_near_softmax(value: Value, sketches: Sketches) -> bool:
+    """Logits, shifted logits and log-probabilities are all a step or two from a reader that is part of one."""
+    for _ in range(3):
+        if any(
+            r.op in ("exp", "reduce_max", "log_softmax", "custom_jvp_call") for r in sketches.readers[value]
+        ):
+            return True
+        node = sketches.producers.get(value)
+        if node is None or not node.inputs:
+            break
+        value = node.inputs[0]
+    return False
+
+
+def one_per_row(node: Node, sketches: Sketches) -> Gather | None:
     (operand, indices), numbers = node.inputs, node.attrs["dimension_numbers"]
     fixed = all(isinstance(size, int) and size for size in (*operand.shape, *indices.shape))
-    if not fixed or math.prod(node.attrs["slice_sizes"]) != 1 or operand.aval.sharding.mesh.explicit_axes:
+    plain = operand.dtype == FLOAT32 and not operand.aval.sharding.mesh.explicit_axes
+    if not (fixed and plain and math.prod(node.attrs["slice_sizes"]) == 1):
         return None
+    # The operand axis that each axis of the indices runs along.
     along = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     for axis, column in zip(numbers.start_index_map, _columns(indices, sketches), strict=False):
         varying = [d for d, size in enumerate(column.shape) if size > 1]
@@ -54,7 +67,11 @@ def _rows(node: Node, sketches: Sketches) -> tuple[int, ...] | None:
             along.setdefault(varying[0], axis)
     rows = [along.get(d, -1) for d, size in enumerate(indices.shape[:-1]) if size > 1]
     classes = [axis for axis, size in enumerate(operand.shape) if size > 1 and axis not in rows]
-    return tuple(rows) if -1 not in rows and len(classes) == 1 else None
+    if -1 in rows or rows != sorted(set(rows)) or len(classes) != 1:
+        return None
+    fill = node.attrs["fill_value"]
+    fill = math.nan if fill is None or np.isnan(fill) else float(fill)
+    return Gather(operand.shape, classes[0], numbers, node.attrs["mode"], fill)
 
 
 def _columns(indices: Value, sketches: Sketches) -> list[Sketch]:
@@ -65,13 +82,17 @@ def _columns(indices: Value, sketches: Sketches) -> list[Sketch]:
     return list(map(sketches, node.inputs)) if node.attrs["dimension"] == len(indices.shape) - 1 else []
 
 
-def _pick(operand: Array, indices: Array, *, rows: tuple[int, ...], fill_value: Any, **gather: Any) -> Array:
-    (axis,) = (a for a, size in enumerate(operand.shape) if size > 1 and a not in rows)
-    classes = lax.broadcasted_iota(np.int32, operand.shape, axis)
-    # The same gather says which class it would take, so its treatment of bad labels carries over.
-    chosen = lax.gather(classes, indices, fill_value=-1, **gather)
-    order = np.argsort(rows)
-    by_row = chosen.reshape([operand.shape[a] for a in rows]).transpose(order)
-    by_row = by_row.reshape([1 if a == axis else size for a, size in enumerate(operand.shape)])
-    picked = jnp.where(classes == by_row, operand, 0).sum(axis).squeeze().transpose(np.argsort(order))
-    return jnp.where(chosen < 0, np.nan if fill_value is None else fill_value, picked.reshape(chosen.shape))
+def chosen_classes(indices: Array, gather: Gather) -> Array:
+    """Each row's class, or -1. The gather itself says which, so its treatment of bad labels carries over."""
+    classes = lax.broadcasted_iota(np.int32, gather.shape, gather.axis)
+    return lax.gather(classes, indices, gather.numbers, (1,) * classes.ndim, mode=gather.mode, fill_value=-1)
+
+
+def filled(picked: Array, chosen: Array, gather: Gather) -> Array:
+    return jnp.where(chosen < 0, gather.fill, picked)
+
+
+def _picked(operand: Array, indices: Array, *, gather: Gather, shape: tuple[int, ...]) -> Array:
+    rows = jnp.moveaxis(operand, gather.axis, -1)
+    chosen = chosen_classes(indices, gather).reshape(rows.shape[:-1])
+    return filled(pick(rows, chosen), chosen, gather).reshape(shape)

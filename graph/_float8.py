@@ -1,0 +1,77 @@
+"""A matmul with E4M3 operands and an E5M2 gradient. Each tensor is scaled by its own largest value."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ._fast import accelerated
+from ._products import Dimensions
+from ._wide import with_result_sharding
+
+# Keeps the scale of an all-zero tensor finite.
+_SMALLEST_PEAK = 1e-30
+
+Quantised = tuple[Array, Array]  # The FP8 values, and what to multiply them by.
+
+
+def float8_matmul(
+    lhs: Array, rhs: Array, *, dimension_numbers: Dimensions, out_sharding: Any, **_: Any
+) -> Array:
+    plain = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
+    product = accelerated(plain, lambda a, b: _matmul(a, b, dimension_numbers))
+    return with_result_sharding(product, out_sharding)(lhs, rhs)
+
+
+def _quantised(x: Array, dtype: Any) -> Quantised:
+    """A non-finite value makes the scale non-finite, and so the whole product: the loss scaler sees it."""
+    largest = float(jnp.finfo(dtype).max)
+    peak = jnp.maximum(jnp.max(jnp.abs(x)).astype(jnp.float32), _SMALLEST_PEAK)
+    return (x.astype(jnp.float32) * (largest / peak)).astype(dtype), peak / largest
+
+
+def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
+    # XLA picks an FP8 kernel only for a product of the FP8 values themselves. bf16 has the range for it.
+    product = lax.dot_general(a[0], b[0], dimensions, preferred_element_type=jnp.bfloat16)
+    return (product.astype(jnp.float32) * (a[1] * b[1])).astype(jnp.bfloat16)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _matmul(lhs: Array, rhs: Array, dimensions: Dimensions) -> Array:
+    return _forward(lhs, rhs, dimensions)[0]
+
+
+def _forward(lhs: Array, rhs: Array, dimensions: Dimensions) -> tuple[Array, tuple[Quantised, Quantised]]:
+    operands = _quantised(lhs, jnp.float8_e4m3fn), _quantised(rhs, jnp.float8_e4m3fn)
+    return _dot(*operands, dimensions), operands
+
+
+def _backward(dimensions: Dimensions, operands: tuple[Quantised, Quantised], cotangent: Array) -> Any:
+    (contracted, batch), gradient = dimensions, _quantised(cotangent, jnp.float8_e5m2)
+    free = [
+        tuple(axis for axis in range(values.ndim) if axis not in (*contracted[side], *batch[side]))
+        for side, (values, _) in enumerate(operands)
+    ]
+    # The result's axes are the batch axes, then the left operand's free ones, then the right's.
+    leading, *in_result = map(
+        tuple, np.split(range(cotangent.ndim), np.cumsum([len(batch[0]), len(free[0])]))
+    )
+
+    def gradient_of(side: int, other: int) -> Array:
+        summed = [axis for _, axis in sorted(zip(contracted[other], contracted[side], strict=True))]
+        factors = [
+            (gradient, in_result[other], leading, free[side]),
+            (operands[other], free[other], batch[other], summed),
+        ]
+        # In this order, the gradients of `x @ w` need no transposing.
+        arrays, contracting, batching, kept = zip(*(reversed(factors) if side else factors), strict=True)
+        product = _dot(arrays[0], arrays[1], (contracting, batching))
+        return product.transpose(np.argsort([*batch[side], *kept[0], *kept[1]]))
+
+    return gradient_of(0, 1), gradient_of(1, 0)
+
+
+_matmul.defvjp(_forward, _backward)
