@@ -166,7 +166,9 @@ def _danger(node: Node, facts: Facts) -> str | None:
     operands, uses = [facts.pasts[node.inputs[i]] for i in _data(node)], facts.uses[node.outputs[0]]
     lhs, rhs = operands[:2]
     # The cotangent of a sum is fixed too, but a backward product is a layer like its forward twin.
-    if (_is_no_layer(lhs, rhs) or _is_no_layer(rhs, lhs)) and not is_transposed(node.origin.name_stack):
+    fixed_values = node.op == "attention" and operands[2].form in FIXED_FORMS
+    no_layer = fixed_values or _is_no_layer(lhs, rhs) or _is_no_layer(rhs, lhs)
+    if no_layer and not is_transposed(node.origin.name_stack):
         return "it has no weight: it is a sum, a count or a fixed filter, written as a product"
     if Use.LINEAR_CARRY in uses and Form.STATE in (lhs.form, rhs.form):
         return "it is a linear recurrence, in which the rounding of every step adds up"

@@ -200,7 +200,7 @@ def test_a_partly_manual_shard_map_with_custom_rules(level):
 
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
     def local(x):
-        w = lax.all_gather(x, "data", tiled=True) / 4
+        w = jnp.concatenate([x, lax.ppermute(x, "data", [(0, 1), (1, 0)])]) / 4
         return steep_layer(w, reversed_layer(w, x @ w + x[:1]))
 
     def loss(x):

@@ -188,6 +188,11 @@ def positions_looked_up_by_one_hot(w, x):
 
 
 @hazard(DIGITS)
+def an_expected_position(w, x):
+    return jax.nn.softmax(x @ w @ w) @ (jnp.arange(24.0) + 3000) - 3012
+
+
+@hazard(DIGITS)
 def sampling_at_computed_pixels(w, x):
     where = 500 + x @ normal(3, 24, 1, scale=20)
     return jax.scipy.ndimage.map_coordinates((x @ w).ravel(), [where], order=1)
