@@ -5,9 +5,7 @@ A command is a module with `HELP`, `EXAMPLES`, `add_arguments(parser)` and `run(
 
 import argparse
 import importlib.metadata
-import importlib.util
 import sys
-import textwrap
 import traceback
 from collections.abc import Sequence
 
@@ -45,16 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ampgraph {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{name}") is None:
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
-        examples = textwrap.indent(textwrap.dedent(module.EXAMPLES.removeprefix("examples:\n")), "  ")
         command = commands.add_parser(
             name,
             help=module.HELP,
             description=module.HELP,
             usage=f"ampgraph {name} {'[OP ...]' if name == 'lists' else 'TARGET'} [options]",
-            epilog=f"examples:\n{examples}",
+            epilog=module.EXAMPLES,
             formatter_class=raw,
         )
         if name != "lists":
@@ -68,6 +63,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        if "target" in arguments:
+            arguments.target = options.find_target(arguments)
         check_writable(arguments.output)
         with results_only():
             return int(arguments.run(arguments))
@@ -76,5 +73,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, SystemExit) as error:
         if arguments.traceback:
             traceback.print_exc()
-        print(f"ampgraph: error: {describe(error, getattr(arguments, 'target', ''))}", file=sys.stderr)
+        print(f"ampgraph: error: {describe(error, vars(arguments).get('target') or '')}", file=sys.stderr)
         return 2

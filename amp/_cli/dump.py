@@ -7,12 +7,13 @@ from .errors import mistake
 
 HELP = "show what runs in which precision, and why"
 EXAMPLES = """\
-ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'labels=i32[8]'
-ampgraph dump model.py:example --dtype float16 --by scope
-ampgraph dump model.py:example --why scope:head
-ampgraph dump model.py:example --format diff
-ampgraph dump model.py:example --format text --stage after --backward
-ampgraph dump model.py:example -o graph.html
+examples:
+  ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'labels=i32[8]'
+  ampgraph dump model.py:example --dtype float16 --by scope
+  ampgraph dump model.py:example --why scope:head
+  ampgraph dump model.py:example --format diff
+  ampgraph dump model.py:example --format text --stage after --backward
+  ampgraph dump model.py:example -o graph.html
 """
 
 _FORMATS = ("table", "text", "diff", "stablehlo", "json", "dot", "svg", "html")

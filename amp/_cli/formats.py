@@ -78,7 +78,7 @@ def _table(rewritten: Rewrite, arguments: Arguments) -> Any:
         return sheet
     kept = kept_of(rewritten, arguments.memory)
     if arguments.by == "scope" or (arguments.by is None and arguments.depth is not None):
-        return tables.by_scope(rewritten, kept, 1 if arguments.depth is None else arguments.depth)
+        return tables.by_scope(rewritten, kept, arguments.depth)
     return tables.by_op(rewritten, kept)
 
 
@@ -92,8 +92,10 @@ def _text(rewritten: Rewrite, arguments: Arguments) -> str:
 def _diff(rewritten: Rewrite, arguments: Arguments) -> str:
     """Of the whole rewrite, or of the one pass that `--stage` names."""
     names = list(rewritten.stages)
-    first = names[-2:][0] if arguments.stage in names else names[0]
-    return f"--- {first}\n+++ {names[-1]}\n{diff_text(rewritten.stages[first], rewritten.after)}"
+    one_pass = arguments.stage in names[1:]
+    first = names[-2] if one_pass else names[0]
+    lines = diff_text(rewritten.stages[first], rewritten.after, comments=one_pass)
+    return f"--- {first}\n+++ {names[-1]}\n{lines}"
 
 
 def _stablehlo(rewritten: Rewrite, arguments: Arguments) -> str:

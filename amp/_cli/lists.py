@@ -13,9 +13,10 @@ from .output import emit
 
 HELP = "print the op lists in force, with their reasons"
 EXAMPLES = """\
-ampgraph lists
-ampgraph lists softmax conv2d
-ampgraph lists --policy policy.toml --format json
+examples:
+  ampgraph lists
+  ampgraph lists softmax conv2d
+  ampgraph lists --policy policy.toml --format json
 """
 
 _MEANINGS = {

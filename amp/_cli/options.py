@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import re
 from typing import Any
 
 from ..lists import Policy
+from .errors import mistake
 
 _SELECTORS = {"allow": "run in half", "deny": "keep in fp32", "wide": "give an fp32 result"}
 
@@ -13,6 +15,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
+        nargs="?",  # See `find_target`.
         help="file.py:name or module:name, which is Python code and is executed: a model or function, or a "
         "function of no arguments that returns (fn, args)",
     )
@@ -24,6 +27,18 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="an argument: 'f32[8,3]', 'i32[]' or a .npy or .npz file; 'name=' in front picks the parameter",
     )
+
+
+def find_target(arguments: argparse.Namespace) -> str:
+    """A flag with several values swallows a target that comes after it."""
+    if arguments.target is not None:
+        return str(arguments.target)
+    for values in filter(None, (getattr(arguments, flag) for flag in ("input", *_SELECTORS))):
+        for text in values:
+            if re.fullmatch(r"(?!scope:|param:|product:).+:[^\W\d][\w.]*", text):
+                values.remove(text)
+                return str(text)
+    raise mistake("No target is given.", f"name one, as in: ampgraph {arguments.command} model.py:net")
 
 
 def add_shared(parser: argparse.ArgumentParser) -> None:

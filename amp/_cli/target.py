@@ -30,6 +30,8 @@ def load(target: str, inputs: Sequence[str]) -> tuple[Any, tuple[Any, ...]]:
     fn, example = _find(target), None
     if _makes_example(fn, bool(inputs)):
         fn, example = _example(fn, target)
+    if hasattr(fn, "lower") and isinstance(getattr(fn, "__wrapped__", None), Autocast):
+        fn = fn.__wrapped__  # From outside its `jax.jit`, the graph is already rewritten.
     parameters = _parameters(fn)
     unnamed, named = _sorted(given, parameters)
     if example is not None and not unnamed:

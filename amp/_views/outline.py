@@ -26,6 +26,7 @@ _CHUNK = 24
 # A group of at most this many nodes is shown flat, and a call of fewer than `_FEWEST_NODES` is no group.
 _FLAT_NODES = 8
 _FEWEST_NODES = 3
+_NEARLY_ALL = 0.9
 _FEWEST_STACKED = 4
 _DEEPEST = 64
 # A function with more arguments than this has been handed its weights one by one.
@@ -251,11 +252,16 @@ def _tidy(group: Group, named: tuple[str, ...]) -> None:
         if isinstance(child, Group):
             own = (child.weights or ())[len(named) :] if paths[child.weights] <= 1 else ()
             guessed = child.kind in ("call", "loop")
-            if guessed and (group.size <= _FLAT_NODES or (child.size < _FEWEST_NODES and not own)):
+            is_nearly_all = child.kind == "call" and child.size > _NEARLY_ALL * group.size
+            is_trivial = group.size <= _FLAT_NODES or (child.size < _FEWEST_NODES and not own)
+            if is_nearly_all or (guessed and is_trivial):
+                paths.subtract([child.weights])
+                paths.update(inner.weights for inner in child.children if isinstance(inner, Group))
                 pending += child.children[::-1]
                 continue
             if guessed and own:
-                child.label = "/".join(own)
+                # A bare index says too little.
+                child.label = "/".join((*named[-1:], *own) if own[0].isdigit() else own)
             elif child.kind == "loop":
                 rounds[child.label] += 1
                 child.label += f" #{rounds[child.label]}"

@@ -13,6 +13,7 @@ from rich.text import Text
 from ..graph._text import printable
 
 _NARROWEST_TABLE = 76
+_ROOMY = 100
 _NUMBERS = frozenset({"count", "ops", "f8", "half", "f32", "casts", "FLOPs", "in half"})
 _PRECISIONS = frozenset({"before", "after"})
 # These wrap; in a narrow terminal each gets a line of its own.
@@ -39,11 +40,15 @@ class Section(NamedTuple):
             yield from self._records()
             return
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        for heading in self.headings:
+        shown = [i for i in range(len(self.headings)) if options.max_width >= _ROOMY or self._matters(i)]
+        for heading in (self.headings[i] for i in shown):
             table.add_column(heading, justify="right" if heading in _NUMBERS else "left", overflow="fold")
         for row in self.rows:
-            table.add_row(*map(_cell, self.headings, row))
+            table.add_row(*(_cell(self.headings[i], row[i]) for i in shown))
         yield table
+
+    def _matters(self, column: int) -> bool:
+        return self.headings[column] != "before" or any(row[column] not in ("", "f32") for row in self.rows)
 
     def _records(self) -> RenderResult:
         for first, *rest in self.rows:

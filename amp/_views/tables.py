@@ -103,9 +103,10 @@ def _cut(rows: Sequence[Row], most: int) -> list[Row]:
     return [*rows[:most], (f"... and {len(rows) - most:,} more", *[""] * (len(rows[0]) - 1))]
 
 
-def by_scope(rewrite: Rewrite, kept: Kept, depth: int) -> Sheet:
+def by_scope(rewrite: Rewrite, kept: Kept, depth: int | None) -> Sheet:
     """One row for each group down to `depth`, with the totals of all that is inside it."""
     groups = outline(rewrite.before)
+    depth = _first_split(groups.root) if depth is None else depth
     totals: defaultdict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     paths: dict[Group, tuple[str, ...]] = {}
     home = groups.root
@@ -137,6 +138,13 @@ def by_scope(rewrite: Rewrite, kept: Kept, depth: int) -> Sheet:
     return _sheet(rewrite, kept, Section(("scope", *counts, "FLOPs", "in half"), _cut(rows, _MOST_ROWS)))
 
 
+def _first_split(group: Group) -> int:
+    """One level, and one more for each scope that holds nearly everything, such as a model's own."""
+    inner = [child for child in group.children if isinstance(child, Group)]
+    is_wrapper = len(inner) == 1 and inner[0].kind == "scope" and 2 * inner[0].size > group.size
+    return 1 + _first_split(inner[0]) if is_wrapper else 1
+
+
 def why(rewrite: Rewrite, selector: str) -> Sheet | None:
     """The precision of each node that `selector` picks, with the reason. None if it picks none."""
     pasts = find_pasts(rewrite.before)
@@ -153,7 +161,7 @@ def why(rewrite: Rewrite, selector: str) -> Sheet | None:
         decided = (
             (new.op, precision(new), reason_of(new, rewrite))
             if new
-            else (node.op, "", "fused into another node")
+            else (node.op, "", "fused into another node, or no longer needed")
         )
         groups[(*decided, str(node.origin.source or ""))].append(node)
     if not groups:

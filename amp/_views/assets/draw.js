@@ -89,7 +89,7 @@ function groupFigure(group, total) {
 
 function layOut({ items, arrows }, figures, frames) {
   const layout = new dagre.graphlib.Graph({ compound: true, multigraph: true });
-  layout.setGraph({ ranksep: frames.length ? 42 : 36, nodesep: 22, edgesep: 16, marginx: 16, marginy: 16 });
+  layout.setGraph({ ranksep: 42, nodesep: 22, edgesep: 16, marginx: 16, marginy: 16 });
   for (const frame of frames) layout.setNode(frame.id, {});
   for (const item of items) layout.setNode(item.id, { width: figures.get(item).width, height: figures.get(item).height });
   for (const item of [...frames, ...items]) if (item.parent !== root) layout.setParent(item.id, item.parent.id);
@@ -119,7 +119,10 @@ function drawArrow({ tail, head, tone, label, unrouted }, layout) {
   const from = layout.node(tail.id), to = layout.node(head.id);
   const aside = { x: Math.max(from.x, to.x) + 150 + Math.abs(to.y - from.y) / 12, y: (from.y + to.y) / 2 };
   const { points, x, y } = unrouted ? { points: [from, aside, to] } : layout.edge(tail.id, head.id, tone);
-  const bends = points.slice(1, -1), tip = port(to, bends.at(-1));
+  // The line runs straight beside its label.
+  const half = 6 * Math.sign(to.y - from.y), beside = (point) => [-half, half].map((dy) => ({ x: point.x, y: y + dy }));
+  const bends = points.slice(1, -1).flatMap((point) => (point.y === y ? beside(point) : point));
+  const tip = port(to, bends.at(-1));
   const d = `${curve([port(from, bends[0]), ...bends, port(to, bends.at(-1), 7)])}l0 ${Math.sign(tip.y - bends.at(-1).y)}`;
   return svg("g", { class: `arrow ${tone} ${unrouted ? "unrouted" : ""}` },
              svg("path", { d, "marker-end": `url(#tip-${tone})` }),

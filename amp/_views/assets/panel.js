@@ -86,7 +86,8 @@ function boxPanel(box, graph, go) {
     h("h2", {}, box.name, chip(box.tone, arrowed(box.precision)), box.verdict !== "ok" && chip(box.verdict, box.verdict)),
     soft(box.scope || pathOf(box.parent)),
     section("Why", box.reason && h("p", { class: `reason ${box.tone}` }, box.reason)),
-    section(box.verdict ? "Findings" : "Notes", terms(box.notes)),
+    section(box.verdict ? "Findings" : "Notes", terms(box.notes.filter(([label]) => label !== "selector"))),
+    section("Selectors", box.notes.filter(([label]) => label === "selector").map(([, text]) => h("div", {}, code([text])))),
     section("Types", terms([
       ["Reads", code(box.reads)], ["Gives", code(box.gives)], ["With", box.attrs && code([box.attrs])],
       ["FLOPs", box.flops && `${work.format(box.flops).replace("E", "e")} (${percent(box.flops, graph.totals.get(root).flops)})`]])),
