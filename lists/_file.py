@@ -67,7 +67,7 @@ def _document(path: Path) -> dict[str, Any]:
     except UnicodeError as error:
         raise file_error(path, f"The policy is not UTF-8 text: {error}.", "save it as UTF-8.") from None
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text + "\n")
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]

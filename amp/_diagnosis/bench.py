@@ -5,6 +5,7 @@ They run one after the other. All that passes between them is the fp32 outputs a
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -75,11 +76,29 @@ class Bench:
         self.varied = [i for i in floats if subject.groups[i] in trained]
         self.compared = [i for i, v in enumerate(graph.outputs) if is_inexact(v) and math.prod(v.shape)]
         self.no_gradients = "" if self.varied else "no argument holds fp32 or half values"
+        self._copies = self._find_copies()
         try:
             self._reference = self._reference_program()
         except Exception as error:  # JAX and users' rules refuse to differentiate in many ways.
             self.no_gradients, self.varied, self.weights = str(error).strip().split("\n")[0], [], []
+            self._copies = self._find_copies()
             self._reference = self._reference_program()
+
+    def _find_copies(self) -> dict[Slot, Slot]:
+        """Operands' slots that would only repeat another: a result, or the gradient of a weight read once."""
+        viewed = {node.outputs[0]: node.inputs[0] for node in self.graph.walk() if node.op in VIEWS}
+        reads = Counter(value for node in self.graph.nodes for value in node.inputs)
+        numbers = {self.graph.inputs[i]: i for i in self.varied}
+        copies: dict[Slot, Slot] = {}
+        for origin, node in self._readers.items():
+            for i, value in enumerate(node.inputs):
+                if value in numbers and reads[value] == 1:
+                    copies["gradient", (origin, i)] = ("input", numbers[value])
+                while value in viewed:
+                    value = viewed[value]
+                if value in self._watched and _tappable(value):
+                    copies["value", (origin, i)] = ("value", value)
+        return copies
 
     def _trial(self, policy: Policy) -> Trial:
         rewritten = rewrite(self.graph, policy)
@@ -91,10 +110,17 @@ class Bench:
             numbers = 1.0 if self.subject.has_loss else rng.standard_normal(value.shape, np.float32)
             cotangents.append(jnp.asarray(np.asarray(numbers, value.dtype)))
         results, readings = self._reference(*arguments, *cotangents)
+        readings |= {copy: readings[slot] for copy, slot in self._copies.items() if slot in readings}
         return Reference(readings, [*cotangents, *results])
 
     def mixed(self, policy: Policy, arguments: Sequence[Any], reference: Reference, scale: float) -> Readings:
-        return self._mixed(policy)(*arguments, *reference.arrays, np.float32(scale))[1]
+        _, readings = self._mixed(policy)(*arguments, *reference.arrays, np.float32(scale))
+        for copy, slot in self._copies.items():
+            if (stats := readings.get(slot)) is not None:
+                if slot[0] == "input":  # It holds a difference, and sketches are linear.
+                    stats = stats._replace(sketch=scale * (reference.readings[slot].sketch + stats.sketch))
+                readings[copy] = stats
+        return readings
 
     def _differentiated(self) -> list[Value]:
         return [self.graph.outputs[i] for i in self.subject.differentiated]
@@ -106,13 +132,16 @@ class Bench:
     def _reference_program(self) -> Program:
         graph, count = self.graph, len(self.graph.inputs)
         values = {value: value for value in self._watched}
+        copied = set(self._copies.values())
+        weights: dict[Slot, int] = {("input", i): i for i in self.varied if ("input", i) in copied}
         twins = Twins(values, {origin: node.inputs for origin, node in self._readers.items()})
 
         def program(*given: Any) -> list[Any]:
             results = self._both_ways(graph, twins, given[:count], given[count:], harm=True)
             for slot, x in zip(self._slots(), results, strict=True):
                 masked = slot[0] == "output" and jnp.ndim(x) and not jnp.iscomplexobj(x)
-                tap(_real(jnp.where(x == -np.inf, 0, x) if masked else x), slot)  # Logits may be masked.
+                x = jnp.where(x == -np.inf, 0, x) if masked else x  # Logits may be masked.
+                tap(_real(x), slot, *([given[weights[slot]]] if slot in weights else []))
             return results
 
         return harvested(
@@ -147,11 +176,14 @@ class Bench:
         hide some (inside a custom rule) and repeat others (inside a checkpoint).
         """
 
-        def operand_spots(node: Node) -> list[tuple[int, Spot]]:
+        def operand_spots(node: Node, kind: str) -> list[tuple[int, Spot]]:
             if node.op == CAST or node.origin not in self._readers:
                 return []
             pairs = enumerate(zip(node.inputs, twins.operands.get(node.origin, ()), strict=False))
-            return [(i, (node.origin, i)) for i, (value, twin) in pairs if value is twin and _tappable(value)]
+            spots = (
+                (i, (node.origin, i)) for i, (value, twin) in pairs if value is twin and _tappable(value)
+            )
+            return [(i, spot) for i, spot in spots if (kind, spot) not in self._copies]
 
         def result_spots(node: Node) -> list[tuple[int, Value]]:
             spots = ((i, twins.results.get(value)) for i, value in enumerate(node.outputs))
@@ -159,7 +191,7 @@ class Bench:
 
         def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
             results: list[Any] = run(node, operands)
-            for i, spot in operand_spots(node):
+            for i, spot in operand_spots(node, "value"):
                 # A weight's only error is its rounding, which the fp32 run has seen.
                 if harm or not self.pasts[self._readers[node.origin].inputs[i]].weights:
                     tap(operands[i], ("value", spot))
@@ -170,7 +202,7 @@ class Bench:
             return results
 
         def backward(node: Node, operands: list[Any], run: Any) -> list[Any]:
-            for i, spot in operand_spots(node):
+            for i, spot in operand_spots(node, "gradient"):
                 operands[i] = tap_gradient(operands[i], ("gradient", spot), harm=harm)
             results: list[Any] = run(node, operands)
             for i, value in result_spots(node):

@@ -20,7 +20,7 @@ from .stats import distance
 from .verdict import Comparison, loss_terms
 
 # A cure aims at this part of the limit, to leave room for other batches.
-_AIM = 0.6
+_AIM = 0.85
 # An error that grows less than this through a product was made elsewhere.
 _JUMP = 3
 
@@ -41,7 +41,7 @@ def overflows(sites: Sequence[Site], fp32: Readings, half: str, headroom: float)
         for what, spots in (("an operand", site.operands), ("its result", site.results)):
             peak = max((x.peak for spot in spots if (x := fp32.get(("value", spot)))), default=0.0)
             if peak * headroom > most:
-                where = "beyond" if peak > most else f"only {most / peak:.2g}x below"
+                where = "beyond" if peak > most else f"only {most / peak:.2f}x below"
                 detail = f"{what} reaches {peak:.3g}, {where} {half}'s {most:.5g}"
                 widens = site.can_widen and spots is site.results
                 yield Fault(site.node, "overflow", detail, "wide" if widens else "deny")
@@ -56,6 +56,12 @@ def gradient_overflows(sites: Sequence[Site], fp32: Readings, half: str, scale: 
                 f"its gradient reaches {peak:.3g} at a loss scale of {scale:g}, beyond {half}'s {most:.5g}"
             )
             yield Fault(site.node, "overflow", detail, "deny")
+
+
+def guiltiest(faults: Sequence[Fault]) -> list[Fault]:
+    """Estimates are rough, and the lesser faults often vanish with the greater."""
+    most = max((fault.blame for fault in faults), default=0)
+    return [fault for fault in faults if fault.blame >= most / 3]
 
 
 class _Parts(NamedTuple):
@@ -85,6 +91,7 @@ def imprecisions(
             return _Parts(harm(site.operands), harm(site.results), 0, 0)
         flushed = min(1, underflow(site, fp32, bench.half) / scale)
         grown = _gradient_jump(site, fp32, mixed, scale)
+        grown = 0 if grown < _JUMP * flushed else grown  # Or the same loss would count twice.
         return _Parts(harm(site.operands), harm(site.results), grown / worst.limit, flushed / worst.limit)
 
     parts = _fitted([parts_of(site) for site in sites], worst.excess)

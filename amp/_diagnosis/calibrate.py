@@ -15,7 +15,7 @@ from .._run import warn
 from ..graph._source import explain
 from ..lists import Policy
 from .bench import Bench
-from .blame import Fault
+from .blame import Fault, guiltiest
 from .examine import (
     CheckOptions,
     Examination,
@@ -97,9 +97,7 @@ def calibrate(fn: Any, batches: Iterable[Sequence[Any]], /, **options: Unpack[Ca
     if bench.no_gradients:
         warn(f"Only the forward pass was calibrated: {bench.no_gradients}")
     if policy != start and not any(is_product(site.node) for site in bench.trial(policy).sites):
-        warn(
-            "The tolerance is met only with every matmul and convolution in fp32, so this policy gains nothing."
-        )
+        warn("The tolerance is met only with every matmul and convolution in fp32, which gains nothing.")
     return policy
 
 
@@ -121,9 +119,7 @@ def _made_accurate(policy: Policy, batches: list[_Batch], settings: Settings, tr
 
     def failure(candidate: Policy, step: str) -> Examination | None:
         for batch in track(step, list(batches)):
-            # Nothing scales the cotangent of an output that is no loss, so its gradients must not need it.
-            largest = math.inf if batch.bench.subject.has_loss else 1.0
-            found = examine(batch.bench, candidate, batch.arguments, settings, largest)
+            found = examine(batch.bench, candidate, batch.arguments, settings, cautious=True)
             if not found.ok:
                 batches.sort(key=lambda other: other is not batch)  # The likeliest to fail again.
                 return found
@@ -133,7 +129,8 @@ def _made_accurate(policy: Policy, batches: list[_Batch], settings: Settings, tr
     doubtful: list[tuple[Fault, Names]] = []
     while (found := failure(policy, f"Verifying policy {rounds + 1}")) is not None:
         rounds, names = rounds + 1, Names(found.bench)
-        faults = found.faults if rounds <= _GUIDED_ROUNDS else []
+        faults = guiltiest(found.faults) if rounds <= _GUIDED_ROUNDS // 2 else found.faults
+        faults = faults if rounds <= _GUIDED_ROUNDS else []
         better = cured(policy, faults, names)
         if better == policy:
             detail = "the tolerance was not met with it in half"

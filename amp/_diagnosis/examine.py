@@ -11,7 +11,7 @@ from ..graph._source import explain
 from ..lists import Policy
 from .bench import Bench, Readings, Trial
 from .blame import Fault, first_nonfinite, gradient_overflows, imprecisions, overflows
-from .scales import best_scale, usable, window
+from .scales import best_scale, cautious_scale, usable, window
 from .subject import Callee, Subject
 from .verdict import Comparison, compare, default_tolerance
 
@@ -94,7 +94,8 @@ def examine(
     policy: Policy,
     arguments: Sequence[Any],
     settings: Settings,
-    largest_scale: float = math.inf,
+    *,
+    cautious: bool = False,
 ) -> Examination:
     trial, half = bench.trial(policy), bench.half
     reference = bench.reference(arguments, settings.seed)
@@ -104,7 +105,8 @@ def examine(
     # An unusually strict tolerance is no reason to look for another scale.
     lenient = max(tolerance, default_tolerance(bench.graph, policy))
     windows = [window(site, fp32, half, lenient) for site in trial.sites] if scaled else []
-    chosen = min(best_scale(trial.sites, windows), largest_scale) if any(w.low for w in windows) else 1.0
+    chosen = best_scale(trial.sites, windows) if any(w.low for w in windows) else 1.0
+    chosen = cautious_scale(chosen, windows, bench.subject.has_loss) if cautious else chosen
     scale = float(settings.loss_scale or chosen)
     mixed = bench.mixed(policy, arguments, reference, scale)
 

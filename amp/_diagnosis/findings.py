@@ -3,31 +3,32 @@
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
 
 from .._passes import Rewrite
 from .._passes.uses import is_product
 from ..graph._ir import HALF_TYPES, Node, Origin
 from ..lists import Policy
 from . import wording
-from .blame import overflows
+from .blame import gradient_overflows, guiltiest, overflows
 from .examine import Examination
-from .repair import Names, cured, within_range
+from .repair import Names, cured, scope_of, within_range
 from .sites import find_twins
 from .stats import Stats, distance
 from .verdict import Comparison
 
 JSON_VERSION = 1
-# Of the ops that a cure involves, those that explain this part of the worst one's error are culprits.
-_GUILTY = 1 / 3
+_MOST_ESCAPES = 3
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,9 @@ class CheckReport:
     def __str__(self) -> str:
         console = Console(file=io.StringIO(), width=120, color_system=None, force_jupyter=False)
         with console.capture() as capture:
-            console.print(self)
+            for part in wording.rendered(self):
+                # Lines are not wrapped, so that a path or an option can be copied whole.
+                console.print(part, soft_wrap=isinstance(part, Text))
         return "\n".join(line.rstrip() for line in capture.get().splitlines()).rstrip()
 
     __repr__ = __str__
@@ -143,22 +146,24 @@ def _plain(item: Any) -> Any:
 
 def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> CheckReport:
     bench, rewritten, names = found.bench, found.trial.rewrite, Names(found.bench)
-    policy, ok, most = rewritten.policy, found.ok, max((fault.blame for fault in found.faults), default=0)
-    guilty = {fault.node: fault for fault in found.faults if fault.blame >= _GUILTY * most}
+    policy, ok = rewritten.policy, found.ok
+    guilty = {fault.node: fault for fault in guiltiest(found.faults)}
     tight = overflows(found.trial.sites, found.fp32, bench.half, headroom)
     near = {fault.node: fault for fault in tight if fault.node not in guilty and not found.broken}
     stored = {traced for value, traced in find_twins(rewritten).results.items() if value.dtype in HALF_TYPES}
     rounding = {site.node for site in found.trial.sites}
-    limit = max(comparison.limit for comparison in found.comparisons)
+    # After a wrong output, every gradient is wrong, which says nothing about where.
+    backward = found.worst.kind == "gradient" if not found.broken else "gradient" in found.broken
+    limit = found.worst.limit
 
     def finding(node: Node) -> Finding:
         fault, source = guilty.get(node) or near.get(node), node.origin.source
         value, gradient = (_measures(found, kind, node) for kind in ("value", "gradient"))
-        pairs = ((value, found.tolerance), (gradient, limit))
+        pairs = ((value, found.tolerance), (gradient if backward else None, limit))
         spoiled = any(m and ((m.error or 0) > most or (found.broken and m.nonfinite)) for m, most in pairs)
         return Finding(
             op=node.op,
-            scope="/".join(node.origin.scope),
+            scope=scope_of(node),
             weight=names.weight(node),
             file=source.file if source else None,
             line=source.line if source else None,
@@ -172,9 +177,10 @@ def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> 
         )
 
     def repair() -> Policy:
-        if any(fault.cure for fault in overflows(found.trial.sites, found.fp32, bench.half, 1)):
-            return policy if found.broken else within_range(bench, policy, found.fp32, 1)
-        return cured(policy, found.faults, names)
+        if not found.broken and any(overflows(found.trial.sites, found.fp32, bench.half, 1)):
+            nearly_free = [fault for fault in near.values() if fault.cure == "wide"]
+            return cured(within_range(bench, policy, found.fp32, 1), nearly_free, names)
+        return cured(policy, list(guilty.values()), names)
 
     measured = (
         n for n in bench.graph.walk() if n in guilty or any(("value", v) in found.fp32 for v in n.outputs)
@@ -190,7 +196,7 @@ def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> 
         comparisons=() if found.broken else tuple(found.comparisons),
         loss_scale=found.scale,
         loss_scales=found.scales,
-        notes=tuple(_notes(found)),
+        notes=(*_notes(found), *_narrow_escapes(found, names)),
         _repair=repair,
         _rewrite=rewritten,
         _origins=tuple(node.origin for node in findings),
@@ -242,7 +248,7 @@ def _verdict(found: Examination, arguments: Sequence[Any]) -> str:
     what = worst.name if worst.kind == "output" else f"the gradient of {worst.name}"
     setting = f"{policy.dtype} at {policy.level}"
     if found.ok:
-        return f"{setting} matches fp32. The nearest miss is {what}: error {worst.error:.2g}, limit {worst.limit:.2g}."
+        return f"{setting} matches fp32: {what} has an error of {worst.error:.2g}, within {worst.limit:.2g}."
     if math.isinf(worst.error):
         return f"{setting} makes {what} NaN or infinite."
     if worst.excess > 1:
@@ -270,3 +276,15 @@ def _notes(found: Examination) -> list[str]:
     ):
         notes.append(f"{idle} of {len(products)} products did not run on these inputs, and were not checked.")
     return notes
+
+
+def _narrow_escapes(found: Examination, names: Names) -> Iterator[str]:
+    """Products that do not fit, and that an fp32 result or a loss scale below 1 saves."""
+    half, sites = found.bench.half, found.trial.sites if found.ok else []
+    narrowed = (site._replace(operands=(), results=site.node.outputs) for site in sites if not site.results)
+    for faults, cure in (
+        (overflows(list(narrowed), found.fp32, half, 1), "it is safe, as that result stays fp32"),
+        (gradient_overflows(sites[::-1], found.fp32, half, 1), "it needs a loss scale below 1"),
+    ):
+        for fault in itertools.islice(faults, _MOST_ESCAPES):
+            yield f"{names.selector(fault.node)} ({fault.node.origin.source}): {fault.detail}; {cure}."

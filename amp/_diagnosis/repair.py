@@ -1,5 +1,6 @@
 """From faults to a policy, by selectors that outlast a change of batch size or an edit elsewhere."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,11 @@ from ..lists import Policy
 from ..lists._lists import OP_NAMES
 from .bench import Bench, Readings
 from .blame import Fault, overflows
+
+
+def scope_of(node: Node) -> str:
+    """Without the scope that `einsum` names after its subscripts."""
+    return "/".join(itertools.takewhile(lambda name: "->" not in name, node.origin.scope))
 
 
 class Names:
@@ -46,7 +52,7 @@ class Names:
             if argument in self._prefixes and any(char.isalpha() for char in rest):
                 yield f"param:{rest}"  # It holds for any function that takes the same tree.
             yield f"param:{path}"
-        if scope := "/".join(node.origin.scope):
+        if scope := scope_of(node):
             yield f"scope:{scope}"
         yield from (f"param:{path}" for path in weights[1:2])
         if not is_product(node) and node.op in OP_NAMES:

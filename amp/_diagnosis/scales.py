@@ -10,6 +10,8 @@ from .sites import Site
 
 # The powers of two between the defaults of `amp.loss_scaled`.
 _SCALES = [2.0**power for power in range(-14, 33)]
+# If more ops than this overflow backward, the loss is large; if fewer, they are at fault.
+_FEW = 3
 # Underflow may use up this part of the tolerance.
 _PART = 0.5
 
@@ -59,3 +61,10 @@ def best_scale(sites: list[Site], windows: list[Window]) -> float:
         return sum(site.flops + 1 for site, _ in fitting), all(2 * scale in w for _, w in fitting), scale
 
     return max(_SCALES, key=merit)
+
+
+def cautious_scale(best: float, windows: list[Window], has_loss: bool) -> float:
+    """Where possible, a policy should not need a scale below 1, nor any scale for what is not a loss."""
+    if best < 1:
+        return 1.0 if sum(w.high < 1 for w in windows) <= _FEW else best
+    return best if has_loss else 1.0

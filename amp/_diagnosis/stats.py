@@ -15,12 +15,13 @@ import numpy as np
 from jax import Array, lax
 
 BUCKETS = 64
-_SIGN = np.uint32(0x80000000)
-_INFINITY = np.uint32(0x7F800000)
+# A run of numbers up to 1 in this fixed point cannot overflow an int32.
+_LONGEST_RUN = 512
+_ONE = np.float32(2**21)
 
 
 class Summary(NamedTuple):
-    """Arrays of shape [tap, bucket]. Magnitudes are held as bit patterns, whose reductions XLA vectorises."""
+    """Arrays of shape [tap, bucket]. Magnitudes are held as bit patterns."""
 
     peak: Any
     least: Any  # Negated, so that it too is a maximum.
@@ -50,40 +51,72 @@ def folded(stacked: Summary) -> Summary:
 
 @functools.partial(jax.jit, static_argnames="half")
 def summarise(x: Array, primal: Array | None = None, *, salt: Any, half: str) -> Summary:
-    """Of fp32 [tap, bucket, element]. With `primal`, `x` is the gradient of that. `salt` varies the signs."""
-    limits = jnp.finfo(half)
-    bits = lax.bitcast_convert_type(x, np.uint32)
-    finite = (bits & ~_SIGN) < _INFINITY
-    size = jnp.where(finite, bits & ~_SIGN, np.uint32(0))
+    """Of fp32 [tap, bucket, element]. With `primal`, `x` is the gradient of that. `salt` varies the signs.
+
+    On a CPU, XLA vectorises reductions of integers only. So short runs of elements are summed in fixed
+    point, in units of the run's own peak, and floats take over from there.
+    """
+    shape = (*x.shape[:2], -1, math.gcd(x.shape[2], _LONGEST_RUN))
+    x, limits = x.reshape(shape), jnp.finfo(half)
+    size, finite = _magnitude(x)
     flushes = (size > 0) & (size <= _bits(float(limits.smallest_subnormal) / 2))
     flags = (~finite, size > 0, size > _bits(float(limits.max)), flushes)
-    counts = (size, -size, *(flag.astype(np.uint32) for flag in flags))
-    counted = lax.reduce(counts, (np.uint32(0),) * len(counts), merged, (2,))
-
-    signed = jnp.where(finite, bits ^ _signs(x.shape, salt), np.uint32(0))
-    signed = lax.bitcast_convert_type(signed, np.float32)
-    terms = [signed, signed * signed]
+    rounding = x if primal is None else x * (primal.astype(half).astype(np.float32) - primal).reshape(shape)
+    fields = (size, -size, *(flag.astype(np.uint32) for flag in flags))
     if primal is not None:
-        rounding = primal.astype(half).astype(np.float32) - primal
-        terms.append(jnp.where(jnp.isfinite(rounding), jnp.square(signed * rounding), np.float32(0)))
-    sums = lax.reduce(tuple(terms), (np.float32(0),) * len(terms), _added, (2,))
-    harm = sums[2] if primal is not None else jnp.zeros_like(sums[0])
-    return Summary._make((*counted, jnp.ones_like(counted[0]), *sums[:2], harm))
+        fields = (_magnitude(rounding)[0], *fields)
+    peaks = _reduce(fields, len(fields) - 4, 3)
+    counted = peaks[-6:]
+
+    unit, harm_unit = (_unit(peak) for peak in (counted[0], peaks[0]))
+    scaled = jnp.where(finite, x, np.float32(0)) * (1 / unit)[..., None]
+    terms = [jnp.where(_signs(x.shape, salt), -scaled, scaled), scaled * scaled]
+    if primal is not None:
+        terms.append(jnp.square(jnp.where(jnp.isfinite(rounding), rounding, 0) * (1 / harm_unit)[..., None]))
+    sums = [total.astype(np.float32) / _ONE for total in _reduce(tuple(map(_fixed_point, terms)), 0, 3)]
+    harm = sums[2] * harm_unit * harm_unit if primal is not None else jnp.zeros_like(unit)
+    totals = _reduce((*counted, sums[0] * unit, sums[1] * unit * unit, harm), 2, 2)
+    return Summary._make((*totals[:6], jnp.ones_like(totals[0]), *totals[6:]))
 
 
-def _added(one: Sequence[Array], other: Sequence[Array]) -> tuple[Array, ...]:
-    return tuple(map(lax.add, one, other))
+def _reduce(arrays: tuple[Array, ...], maxima: int, axis: int) -> tuple[Array, ...]:
+    """In one pass: the maximum of the first few arrays, and the sum of the others."""
+
+    def merge(one: Sequence[Array], other: Sequence[Array]) -> tuple[Array, ...]:
+        pairs = enumerate(zip(one, other, strict=True))
+        return tuple((lax.max if i < maxima else lax.add)(a, b) for i, (a, b) in pairs)
+
+    return tuple(lax.reduce(arrays, tuple(np.zeros((), x.dtype) for x in arrays), merge, (axis,)))
 
 
 def _bits(number: float) -> np.uint32:
     return np.float32(number).view(np.uint32)
 
 
+def _magnitude(x: Array) -> tuple[Array, Array]:
+    """The bits of the absolute value, or 0 if it is not finite, and whether it is."""
+    bits = lax.bitcast_convert_type(x, np.uint32) & np.uint32(0x7FFFFFFF)
+    finite = bits < _bits(np.inf)
+    return jnp.where(finite, bits, np.uint32(0)), finite
+
+
+def _unit(peak: Array) -> Array:
+    """The peak as a float whose reciprocal is a normal number too."""
+    return lax.bitcast_convert_type(jnp.clip(peak, _bits(2.0**-126), _bits(2.0**126)), np.float32)
+
+
+def _fixed_point(x: Array) -> Array:
+    """Adding 1.5 * 2**23 leaves the nearest integer in a float's low bits."""
+    shifted = jnp.clip(x, -1, 1) * _ONE + np.float32(1.5 * 2**23)
+    return lax.bitcast_convert_type(shifted, np.int32) - np.int32(_bits(1.5 * 2**23))
+
+
 def _signs(shape: tuple[int, ...], salt: Any) -> Array:
-    row, column = (lax.broadcasted_iota(np.uint32, shape, axis) for axis in (1, 2))
-    mixed: Array = column * np.uint32(0x9E3779B1) + (row * np.uint32(0x7FEB352D) + salt)
+    bucket, run, place = (lax.broadcasted_iota(np.uint32, shape, axis) for axis in (1, 2, 3))
+    start = bucket * np.uint32(0x7FEB352D) + run * np.uint32(0x846CA68B) + salt
+    mixed: Array = place * np.uint32(0x9E3779B1) + start
     mixed = (mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA6B)
-    return (mixed ^ (mixed >> np.uint32(13))) * np.uint32(0xC2B2AE35) & _SIGN
+    return (mixed ^ (mixed >> np.uint32(13))) * np.uint32(0xC2B2AE35) >= np.uint32(1 << 31)
 
 
 class Stats(NamedTuple):

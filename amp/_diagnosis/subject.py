@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._autocast import Autocast
@@ -49,12 +50,9 @@ def unwrap(fn: Any, command: str) -> Callee:
     if type(fn) is functools.partial:
         inner = unwrap(fn.func, command)
         return inner._replace(args=(*inner.args, *fn.args), kwargs={**inner.kwargs, **fn.keywords})
-    if type(fn) is _JITTED and (inner := unwrap(fn.__wrapped__, command)).policy is not None:
+    if type(fn).__name__ == "PjitFunction" and (inner := unwrap(fn.__wrapped__, command)).policy is not None:
         return inner
     return Callee(fn)
-
-
-_JITTED = type(jax.jit(abs))
 
 
 @dataclass(frozen=True)
@@ -218,7 +216,7 @@ def _content(constant: Constant) -> Any:
     on_device = isinstance(data, jax.Array)
     if not constant.known or (on_device and data.size > _LARGEST_READ):
         return _Same(data)
-    if on_device and jax.dtypes.issubdtype(data.dtype, jax.dtypes.prng_key):
+    if on_device and jnp.issubdtype(data.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(data)
     return constant.aval, hashlib.blake2b(np.asarray(data).tobytes()).digest()
 

@@ -5,8 +5,9 @@ the traced program with a summary in place of each tap, carrying the summaries t
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,8 +24,12 @@ from ..graph._ir import Graph, Node, Origin
 from ..graph._lower import evaluate, run_node, watching
 from .stats import BUCKETS, Stats, Summary, folded, merged, nothing, summarise, unpack
 
-# Arrays up to this size are summarised together, since compiling a reduction takes longer than running it.
+# Arrays are padded to a multiple of this, so that all small ones can share a batch.
 _SMALL = 4096
+# The most elements that wait for a batch to fill.
+_BATCH = 1 << 21
+# Copying a larger array into a batch would cost more than it saves.
+_LARGE = 1 << 17
 _SALT_STEP = np.uint32(0x68E31DA5)
 
 # The tap itself. Linear in its first operand; a second one is the value whose gradient the first is.
@@ -40,8 +45,8 @@ _HOOK.def_abstract_eval(lambda array, *, slot, harm: array)
 ad.defjvp(_HOOK, lambda tangent, array, *, slot, harm: _TAP.bind(tangent, *[array] * harm, slot=slot))
 
 
-def tap(array: Any, slot: Hashable) -> None:
-    _TAP.bind(array, slot=slot)
+def tap(array: Any, slot: Hashable, *primal: Any) -> None:
+    _TAP.bind(array, *primal, slot=slot)
 
 
 def tap_gradient(array: Any, slot: Hashable, *, harm: bool) -> Any:
@@ -61,7 +66,7 @@ def harvested(
     captured = {id(x): builder.input(v.aval) for v, x in zip(jaxpr.constvars, constants, strict=True)}
     constants = jax.device_put(list({id(x): x for x in constants}.values()))
     graph = builder.build(*splice(builder, closed, inputs, Origin(), captured=captured))
-    taps = _taps([graph])
+    taps = list(_taps([graph]))
     slots, sizes = [node.attrs["slot"] for node in taps], list(map(_size, taps))
     # Otherwise XLA may skip a rounding, and with it the fault.
     compiled = jax.jit(
@@ -81,50 +86,59 @@ def _size(tap: Node) -> int:
     return math.prod(tap.inputs[0].shape)
 
 
-def _is_small(node: Node) -> bool:
-    return node.primitive is _TAP and _size(node) <= _SMALL
+def _length(size: int) -> int:
+    """With its padding."""
+    return size + -size % _SMALL
 
 
-def _taps(graphs: Sequence[Graph]) -> list[Node]:
+def _batches(graph: Graph) -> list[list[Node]]:
+    """Taps that are summarised together, since compiling a reduction can take longer than running it."""
+    batches: list[list[Node]] = []
+    filling: dict[tuple[int, int], list[Node]] = {}
+    for node in graph.nodes:
+        if node.primitive is _TAP:
+            kind = (length := _length(_size(node)), len(node.inputs))
+            if kind not in filling or length > _LARGE or (len(filling[kind]) + 1) * length > _BATCH:
+                filling[kind] = []
+                batches.append(filling[kind])
+            filling[kind].append(node)
+    return batches
+
+
+def _taps(graphs: Sequence[Graph]) -> Iterator[Node]:
     """In the order of the rows that `_run` returns."""
-    ordered = (node for graph in graphs for node in sorted(graph.nodes, key=_is_small))
-    return [tap for node in ordered for tap in ([node] if node.primitive is _TAP else _taps(node.bodies))]
+    for graph in graphs:
+        yield from _taps([body for node in graph.nodes for body in node.bodies])
+        yield from itertools.chain(*_batches(graph))
 
 
 def _run(graph: Graph, arguments: Sequence[Any], salt: Any, half: str) -> tuple[list[Any], Summary]:
     """The graph's outputs, and a summary with one row for each tap."""
     blocks: list[Summary] = []
-    small: list[list[Any]] = []
+    tapped: dict[Node, list[Any]] = {}
 
     def watch(node: Node, operands: list[Any], _: Any) -> list[Any]:
-        if node.primitive is _HOOK:
-            return operands
-        if _is_small(node):
-            small.append(_varying(operands))
-        elif node.primitive is _TAP:
-            blocks.append(summarise(*(_padded([x]) for x in _varying(operands)), salt=salt, half=half))
-        elif _taps(node.bodies):
-            results, rows = _THROUGH.get(node.op, _inline)(node, operands, salt, half)
-            blocks.append(rows)
-            return list(results)
-        else:
+        if node.primitive is _TAP:
+            tapped[node] = operands
+        if node.primitive in (_TAP, _HOOK):
+            return operands[:1]
+        if not any(_taps(node.bodies)):
             return run_node(node, operands)
-        return operands[:1]
+        results, rows = _THROUGH.get(node.op, _inline)(node, operands, salt, half)
+        blocks.append(rows)
+        return list(results)
 
     with watching(watch):
         outputs = evaluate(graph, *arguments)
-    if small:
-        # A tap without a primal is its own, and its `harm` goes unread.
-        sides = (0, -1) if any(len(operands) > 1 for operands in small) else (0,)
-        arrays = (_padded([operands[side] for operands in small]) for side in sides)
-        blocks.append(summarise(*arrays, salt=salt, half=half))
+    for batch in _batches(graph):
+        sides = zip(*(tapped[node] for node in batch), strict=True)
+        blocks.append(summarise(*map(_padded, sides), salt=salt, half=half))
     return outputs, _joined(blocks)
 
 
 def _padded(arrays: Sequence[Any]) -> Any:
     """[array, bucket, element] in fp32, filled up with zeros."""
-    size = jnp.size(arrays[0])
-    length = _SMALL if size <= _SMALL else size + -size % BUCKETS
+    length = _length(jnp.size(arrays[0]))
     pieces = []
     for array in arrays:
         if any(jax.typeof(array).sharding.spec):
@@ -133,9 +147,9 @@ def _padded(arrays: Sequence[Any]) -> Any:
         if missing := length - jnp.size(array):
             pieces.append(lax.full((missing,), 0, np.float32))
     flat = lax.concatenate(_varying(pieces), 0)
-    if size <= _SMALL:  # Interleaved, so that the few elements fill every bucket.
+    if length == _SMALL:  # Interleaved, so that the few elements fill every bucket.
         return flat.reshape(len(arrays), -1, BUCKETS).swapaxes(1, 2)
-    return lax.reshape(flat, (1, BUCKETS, length // BUCKETS))
+    return lax.reshape(flat, (len(arrays), BUCKETS, length // BUCKETS))
 
 
 def _joined(blocks: Sequence[Summary]) -> Summary:
@@ -143,7 +157,7 @@ def _joined(blocks: Sequence[Summary]) -> Summary:
 
 
 def _empty(graphs: Sequence[Graph]) -> Summary:
-    return Summary._make(_varying(nothing(len(_taps(graphs)))))
+    return Summary._make(_varying(nothing(sum(1 for _ in _taps(graphs)))))
 
 
 def _varying(tree: Any) -> Any:

@@ -54,8 +54,7 @@ def rendered(report: "CheckReport") -> Iterator[RenderableType]:
 
 
 def _line(text: str, style: str = "") -> Text:
-    # Unwrapped, so that a path or an option can be copied whole.
-    return Text(printable(text), style=style, no_wrap=True, overflow="ignore")
+    return Text(printable(text), style=style)
 
 
 def _sentence(detail: str | None) -> str:
