@@ -2,28 +2,22 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
+from ._stuck import WATCH
 from .graph._ir import HALF_TYPES
 from .graph._source import explain
 
 T = TypeVar("T")
 
-# This many skipped steps in a row, with no lower scale left to try, are not bad luck.
-_STUCK_STEPS = 3
 
-
-class ScalerState(NamedTuple):
-    """The state of `loss_scaled`. Checkpoints hold these field names."""
-
+class _Fields(NamedTuple):
     scale: Array
     skipped: Array  # Whether the last step was skipped.
     total_skipped: Array
@@ -31,6 +25,18 @@ class ScalerState(NamedTuple):
     bad_steps: Array  # Skipped steps in a row since the scale last changed.
     stuck_steps: Array  # Skipped steps in a row at the lowest scale.
     inner: Any
+
+
+class ScalerState(_Fields):
+    """The state of `loss_scaled`, a named tuple. Checkpoints hold its field names."""
+
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any, **named: Any) -> Self:
+        # JAX builds the result of every jitted step here, which is our one look at it from the host.
+        state = super().__new__(cls, *fields, **named)
+        WATCH.look(state.stuck_steps)
+        return state
 
 
 def loss_scaled(
@@ -86,6 +92,7 @@ def loss_scaled(
         inner_state = wrapped.init(params)
         if any(_find(inner_state)):
             raise ValueError(explain("amp.loss_scaled is applied twice.", "keep only the outermost one."))
+        WATCH.restart()
         # Separate arrays, so that the state can be donated.
         counts = [jnp.zeros((), jnp.int32) for _ in range(4)]
         return ScalerState._make((jnp.float32(float(initial_scale)), jnp.array(False), *counts, inner_state))
@@ -116,7 +123,7 @@ def loss_scaled(
             total_skipped=state.total_skipped + (~finite).astype(jnp.int32),
             good_steps=jnp.where(grow, 0, good),
             bad_steps=jnp.where(shrink, 0, bad),
-            stuck_steps=_reported(stuck, scale),
+            stuck_steps=stuck,
             inner=choose(finite, inner_state, state.inner),
         )
 
@@ -136,38 +143,6 @@ def _refuse_half(params: Any) -> None:
                 "Small updates to a half weight are rounded away, so the optimizer needs fp32 master weights."
             )
             raise TypeError(explain(cause, "params = jax.tree.map(lambda p: p.astype(jnp.float32), params)"))
-
-
-def _warn_stuck(stuck: Any, scale: Any) -> Any:
-    if np.asarray(stuck):  # Under vmap both branches of a cond run.
-        warnings.warn(
-            f"Gradients were not finite for {_STUCK_STEPS} steps in a row at the lowest loss scale "
-            f"({np.asarray(scale).item():g}), so training is not advancing. Loss scaling cannot cure this: "
-            'look for an overflow in the forward pass or NaN in the data, or use dtype="bfloat16".',
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return np.zeros((), np.int32)
-
-
-def _call_host(stuck: Array, scale: Array) -> Any:
-    zero = jax.ShapeDtypeStruct((), jnp.int32)
-    return jax.pure_callback(_warn_stuck, zero, stuck, scale, vmap_method="sequential")
-
-
-def _do_nothing(stuck: Array, scale: Array) -> Array:
-    return jnp.zeros((), jnp.int32)
-
-
-def _reported(stuck_steps: Array, scale: Array) -> Array:
-    """`stuck_steps`, by way of a warning that calls Python only on the step that reports.
-
-    The callback is kept alive by its result: a debug callback is an effect, which would take every step off
-    JAX's fast dispatch path. The branches are global so that JAX caches them.
-    """
-    stuck = stuck_steps == _STUCK_STEPS
-    zero: Array = jax.lax.cond(stuck, _call_host, _do_nothing, stuck, jax.lax.stop_gradient(scale))
-    return stuck_steps + zero
 
 
 def _is_inexact(leaf: Any) -> bool:
@@ -237,7 +212,7 @@ def scaler_state(opt_state: Any) -> ScalerState:
             explain(cause, "write amp.loss_scaled(optax.chain(...)), with MultiSteps inside too.")
         )
     # NNX wraps each array in a variable.
-    return ScalerState._make((*(jax.tree.leaves(field)[0] for field in state[:-1]), state.inner))
+    return ScalerState(*(jax.tree.leaves(field)[0] for field in state[:-1]), state.inner)
 
 
 def _widened(value: Any) -> Array:

@@ -51,7 +51,7 @@ def attend(
         return formula(query, key, value, keep, offset, wide=wide)
 
     def plain(q: Array, k: Array, v: Array, extra: Array | None = None) -> Array:
-        bias = extra if extra is None or biased else jnp.where(extra, 0, np.float32(-np.inf))
+        bias = extra if extra is None or biased else jnp.where(extra, 0, -np.inf)
         return formula(q, k, v, None, bias)
 
     kernel = accelerated(plain, functools.partial(_cudnn, causal=causal, scale=scale), stacks=True)

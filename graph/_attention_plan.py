@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ._attend import attend
 from ._wide import with_result_sharding
@@ -76,7 +76,9 @@ def _run(*operands: Array, plan: Plan, **options: Any) -> Array:
     keep, offset = masks(plan, operands[3:]) if plan.edits else (None, None)
     kinds = {edit.kind for edit in plan.edits}
     result = attend(
-        *(lax.convert_element_type(x, dtype) for x in (query, key, value)),
+        query.astype(dtype),
+        key.astype(dtype),
+        value.astype(dtype),
         keep if kinds & {"keep", "drop"} else None,
         offset,
         biased=bool(kinds & {"add", "sub"}),

@@ -31,7 +31,7 @@ def accelerated(plain: Function, fast: Function, *, stacks: bool = False) -> Cal
 
     def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Array, Array]:
         moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
-        count, layout = len(operands), []
+        count, layout = len(operands), list[Any]()
 
         def vjp(fn: Function, given: Sequence[Any]) -> tuple[Any, Any]:
             return jax.vjp(*_of_moving(fn, given, moving))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from . import _compat
 from ._fast import accelerated
 from ._products import Dimensions
 from ._wide import with_result_sharding
@@ -26,16 +27,24 @@ def float8_matmul(
     return with_result_sharding(product, out_sharding)(lhs, rhs)
 
 
+def has_float8_units() -> bool:
+    return _compat.cuda_capability() >= (8, 9)
+
+
 def _quantised(x: Array, dtype: Any) -> Quantised:
     """A non-finite value makes the scale non-finite, and so the whole product: the loss scaler sees it."""
     largest = float(jnp.finfo(dtype).max)
-    peak = jnp.maximum(jnp.max(jnp.abs(x)).astype(jnp.float32), _SMALLEST_PEAK)
+    # `x` is read twice. Without the barrier, XLA would skip its rounding and store it in fp32.
+    x, peak = lax.optimization_barrier((x, jnp.max(jnp.abs(x))))
+    peak = jnp.maximum(peak.astype(jnp.float32), _SMALLEST_PEAK)
     return (x.astype(jnp.float32) * (largest / peak)).astype(dtype), peak / largest
 
 
 def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
-    # XLA picks an FP8 kernel only for a product of the FP8 values themselves. bf16 has the range for it.
-    product = lax.dot_general(a[0], b[0], dimensions, preferred_element_type=jnp.bfloat16)
+    # Naming the algorithm sends the product straight to cuBLAS, past XLA's slower kernels and their long
+    # tuning. It must be of the FP8 values themselves, so the scales come after. bf16 has the range for that.
+    algorithm = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if has_float8_units() else None
+    product = lax.dot_general(a[0], b[0], dimensions, algorithm, preferred_element_type=jnp.bfloat16)
     return (product.astype(jnp.float32) * (a[1] * b[1])).astype(jnp.bfloat16)
 
 

@@ -1,4 +1,4 @@
-"""Max pooling whose gradient is elementwise. XLA's own is a scatter, with four index arrays and atomic sums."""
+"""Max pooling whose gradient is elementwise. XLA's own is a scatter, with an index array for each axis."""
 
 import functools
 import itertools

@@ -13,7 +13,7 @@ _PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_gene
 
 
 # The contracted axes and the batch axes, each of the left operand and of the right.
-Dimensions = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, ...], ...]]
+Dimensions = tuple[Any, Any]
 _DEFAULT_PRECISIONS = (None, "default", "bfloat16", "fastest", jax.lax.Precision.DEFAULT)
 
 

@@ -1,15 +1,12 @@
 """Telling JAX what to recompute in the backward pass."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from ._ir import CAST, HALF_TYPES, Constant, Graph, Node, Value
-from ._op import OpCall
+from ._ir import Constant, Graph, Node
 
 # Primitives that XLA fuses into the kernel that reads their result.
 CHEAP = frozenset(
@@ -22,9 +19,11 @@ CHEAP = frozenset(
 
 def steps_of(graph: Graph) -> list[Node | Graph]:
     """A graph's schedule, with each region as a graph of the values that cross its border."""
-    reads = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.outputs)
+    steps = graph.schedule or graph.nodes
+    every = (node for step in steps for node in (step if isinstance(step, tuple) else (step,)))
+    reads = Counter(value for node in every for value in node.inputs) + Counter(graph.outputs)
     # A node may be repeated in later regions. Only its first run gives its results to others.
-    defined = {value for step in graph.schedule or () if isinstance(step, Node) for value in step.outputs}
+    defined = {value for step in steps if isinstance(step, Node) for value in step.outputs}
 
     def region(nodes: tuple[Node, ...]) -> Graph:
         inside = Counter(value for node in nodes for value in node.inputs)
@@ -34,30 +33,21 @@ def steps_of(graph: Graph) -> list[Node | Graph]:
         )
         outputs = tuple(value for value in made if reads[value] > inside[value] and value not in defined)
         defined.update(made)
-        return Graph(inputs, tuple(_with_pinned_biases(nodes)), outputs)
+        return Graph(inputs, nodes, outputs)
 
-    return [region(step) if isinstance(step, tuple) else step for step in graph.schedule or graph.nodes]
-
-
-def _with_pinned_biases(nodes: tuple[Node, ...]) -> Iterator[Node]:
-    """The gradient of a half bias sum is rounded for the product and widened again for the bias. XLA cancels
-    that pair and then stores the gradient in fp32, unless half arithmetic stands between the two."""
-    biases = {node.outputs[0] for node in nodes if node.op == CAST and "shape" in node.attrs}
-    for node in nodes:
-        adds_bias = node.op == "bias_add" or (node.op == "add" and not biases.isdisjoint(node.inputs))
-        if adds_bias and node.outputs[0].dtype in HALF_TYPES:
-            unpinned = Value(node.outputs[0].aval)
-            yield replace(node, outputs=(unpinned,))
-            yield Node("mul", (unpinned,), node.outputs, origin=node.origin, call=_TIMES_ONE)
-        else:
-            yield node
+    return [region(step) if isinstance(step, tuple) else step for step in steps]
 
 
-def _times_one(x: Any) -> Any:
-    return x * jax.lax.optimization_barrier(jnp.ones((), x.dtype))
+@jax.custom_jvp
+def settled(x: Any) -> Any:
+    """`x`, whose gradient is stored once, in its own dtype, for all who read it.
+
+    Otherwise XLA computes it again for each, or cancels its rounding and stores it in fp32.
+    """
+    return x
 
 
-_TIMES_ONE = OpCall("mul", _times_one, 1, (True,), (), None)
+settled.defjvp(lambda primals, tangents: (settled(*primals), jax.lax.optimization_barrier(*tangents)))
 
 
 def _is_saved(primitive: Any, *_: Any, **__: Any) -> bool:

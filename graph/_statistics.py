@@ -40,6 +40,12 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     return guess + total / count, jnp.where(spread < 0, 0, spread)
 
 
+def normalised(x: Array, mean: Array, gain: Array, shift: Array) -> Array:
+    """`(x - mean) * gain + shift`, arranged so that its gradient needs two sums over `x` and not three."""
+    fixed = lax.stop_gradient(mean)
+    return (x - fixed) * gain + (shift - (mean - fixed) * gain)
+
+
 @jax.custom_jvp
 def peak_and_total(x: Array) -> tuple[Array, Array]:
     """The maximum of the last axis, which has no derivative, and the sum of `exp(x - maximum)`."""

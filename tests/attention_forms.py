@@ -1,4 +1,4 @@
-"""Attention spelled in many ways. Each form takes (q, k, v, bias) as [batch, length, heads, size], and lengths."""
+"""Attention spelled in many ways. A form takes (q, k, v, bias), and each example's length."""
 
 import jax
 import jax.numpy as jnp

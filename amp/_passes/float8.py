@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from ..graph import _compat
-from ..graph._float8 import float8_matmul
+from ..graph._float8 import float8_matmul, has_float8_units
 from ..graph._ir import Decision, Graph, Node
 from ..graph._products import Dimensions, contraction
 from ..lists import Policy
@@ -17,14 +17,13 @@ from .uses import Use, find_uses
 from .wishes import Wishes
 
 _ALIGNED = 16
-_FIRST_WITH_FP8 = (8, 9)
 
 
 def use_float8(graph: Graph, policy: Policy, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
     pasts = find_pasts(graph)
     uses, fusions = find_uses(graph, pasts, {}), list[Fusion]()
     detail = "E4M3 operands and E5M2 gradients, each scaled by its largest value"
-    if _compat.cuda_capability() < _FIRST_WITH_FP8:
+    if not has_float8_units():
         detail += f"; emulated, as {_compat.device_kind()} has no FP8 units"
 
     def refusal(node: Node, dimensions: Dimensions) -> str | None:

@@ -13,10 +13,13 @@ The cheap nodes between kept values form regions, and lowering makes each a `jax
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import Any
 
 import networkx as nx
 
 from ..graph._ir import CAST, FLOAT32, Constant, Graph, Node, Value
+from ..graph._op import OpCall
+from ..graph._recompute import settled
 from ..lists import family_of
 from .fusion.edits import is_enterable, is_light
 from .rules import POOLS
@@ -29,6 +32,7 @@ _MOST_SOURCES = 4
 # A widening is repeated for this many levels at most, as their gradients are then summed in half.
 _MOST_LEVELS = 3
 _DRAWS = ("random numbers", "bit patterns")
+_SETTLE = OpCall("copy", settled, 1, (True,), (), None)
 # Their derivatives need no value.
 _LINEAR = frozenset({CAST, "add", "add_any", "sub", "neg", "bias_add", "reduce_sum", "iota"})
 
@@ -50,11 +54,15 @@ def _schedule(graph: Graph) -> tuple[Node | tuple[Node, ...], ...]:
     """The nodes in an order in which each region is in one piece."""
     cheap = {node for node in graph.nodes if is_light(node) and not _stands_alone(node)}
     kept = _kept(graph, cheap)
+    reads = Counter(value for node in graph.nodes for value in node.inputs)
+    casts = (node for node in graph.nodes if node.op == CAST and "shape" not in node.attrs)
+    roundings = [cast for cast in casts if cast.inputs[0].dtype == FLOAT32 and reads[cast.inputs[0]] > 1]
+    kept.update(cast.outputs[0] for cast in roundings)
     # A node's level counts the kept values between it and the outputs. Every path out of a region leads
     # to a lower level, so none leads back into it.
     readers: defaultdict[Value, list[Node]] = defaultdict(list)
     levels: dict[Node, int] = {}
-    regions = nx.utils.UnionFind()
+    regions: Any = nx.utils.UnionFind()
     ordered = 0
     for node in reversed(graph.nodes):
         after = [(r, value in kept or r not in cheap) for value in node.outputs for r in readers[value]]
@@ -65,6 +73,13 @@ def _schedule(graph: Graph) -> tuple[Node | tuple[Node, ...], ...]:
             levels[node] = ordered = max(levels[node], ordered)
         for value in node.inputs:
             readers[value].append(node)
+
+    # The roundings of a shared value join its region, so that neither it nor its gradient leaves in fp32.
+    producers = {value: node for node in cheap for value in node.outputs}
+    for cast in roundings:
+        if cast.inputs[0] in producers and cast.inputs[0] not in kept:
+            levels[cast] = levels[producers[cast.inputs[0]]]
+            regions.union(cast, producers[cast.inputs[0]])
 
     groups: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in sorted(graph.nodes, key=lambda node: -levels[node]):
@@ -77,10 +92,26 @@ def _schedule(graph: Graph) -> tuple[Node | tuple[Node, ...], ...]:
         if len({levels[reader] for reader in readers[node.outputs[0]]}) <= _MOST_LEVELS
     }
     steps: list[Node | tuple[Node, ...]] = []
-    for nodes in groups.values():
-        if nodes[0] in cheap and any(map(_has_residuals, nodes)):
-            casts = (widenings[value] for node in nodes for value in node.inputs if value in widenings)
-            again = [cast for cast in casts if regions[cast] is not regions[nodes[0]]]
+    biases = {node.outputs[0] for node in graph.nodes if node.op == CAST and "shape" in node.attrs}
+
+    def with_settled_gradient(node: Node) -> tuple[Node, ...]:
+        """The gradient of a half bias sum is read by two products and by the bias. A residual sum's is
+        stored anyway."""
+        adds_bias = node.op == "bias_add" or (node.op == "add" and not biases.isdisjoint(node.inputs))
+        if (
+            not adds_bias
+            or node.outputs[0].dtype == FLOAT32
+            or any(r.op == "add" for r in readers[node.outputs[0]])
+        ):
+            return (node,)
+        inner = (Value(node.outputs[0].aval),)
+        return replace(node, outputs=inner), Node("copy", inner, node.outputs, {}, node.origin, call=_SETTLE)
+
+    for members in groups.values():
+        nodes = [part for node in members for part in with_settled_gradient(node)]
+        if members[0] in cheap and any(map(_has_residuals, members)):
+            read = (widenings[value] for node in nodes for value in node.inputs if value in widenings)
+            again = [cast for cast in read if regions[cast] is not regions[members[0]]]
             steps.append((*dict.fromkeys(again), *nodes))
         else:
             steps.extend(nodes)

@@ -11,7 +11,7 @@ Target = tuple[Callable[..., Any], tuple[Any, ...]]
 
 def _target(name: str) -> Target:
     workload = WORKLOADS[name]
-    return lambda params, *batch: workload.loss(plain, params, *batch), workload.shapes()
+    return lambda params, inputs, labels: workload.loss(plain, params, inputs, labels), workload.shapes()
 
 
 def gpt2() -> Target:

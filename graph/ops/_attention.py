@@ -91,6 +91,6 @@ def _attention(
         keep = functools.reduce(jnp.logical_and, (lax.broadcast_to_rank(part, 4) for part in masks))
         added = np.float32(0) if bias is None else lax.broadcast_to_rank(widen(bias), 4)
         # A finite floor, so that a row with nothing visible is uniform and not NaN.
-        offset = jnp.where(keep, added, np.finfo(np.float32).min)
+        offset = jnp.where(keep, added, float(np.finfo(np.float32).min))
     options = {"biased": bias is not None, "causal": causal, "cudnn": cudnn, "wide": wide}
     return attend(query, key, value, keep, offset, scale=scale, **options)

@@ -7,17 +7,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._statistics import mean_and_squares
+from .._statistics import mean_and_squares, normalised
 from . import _check
 from ._check import Ints
 from ._numeric import along, op, widen
 
 
-def _standardise(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Array, Array]:
-    """`x` at zero mean and unit variance, then the mean and variance that it had."""
+def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     mean, squares = mean_and_squares(x, axes)
-    variance = squares / math.prod(x.shape[axis] for axis in axes)
-    return (x - mean) * lax.rsqrt(variance + eps), mean, variance
+    return mean, squares / math.prod(x.shape[axis] for axis in axes)
+
+
+def _standardise(x: Array, axes: Sequence[int], eps: float) -> Array:
+    mean, variance = _moments(x, axes)
+    return (x - mean) * lax.rsqrt(variance + eps)
+
+
+def _by_channel(
+    x: Array, moments: Sequence[Array], weight: Array | None, bias: Array | None, axis: int, eps: float
+) -> Array:
+    mean, variance = moments
+    gain = _affine(lax.rsqrt(variance + eps), weight, None, [axis])
+    return normalised(x, mean, gain, _affine(jnp.zeros_like(mean), None, bias, [axis]))
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None, axes: Sequence[int]) -> Array:
@@ -84,14 +95,14 @@ def _batch_norm(
     y = widen(x)
     mean, variance = mean.astype(y.dtype), variance.astype(y.dtype)
     if training:
-        y, *batch = _standardise(y, [a for a in range(x.ndim) if a != axis], eps)
+        moments = _moments(y, [a for a in range(x.ndim) if a != axis])
         mean, variance = (
             momentum * old + (1 - momentum) * lax.stop_gradient(new).ravel()
-            for old, new in zip((mean, variance), batch, strict=True)
+            for old, new in zip((mean, variance), moments, strict=True)
         )
     else:
-        y = (y - along(mean, y, [axis])) * along(lax.rsqrt(variance + eps), y, [axis])
-    return _affine(y, weight, bias, [axis]).astype(x.dtype), mean, variance
+        moments = along(mean, y, [axis]), along(variance, y, [axis])
+    return _by_channel(y, moments, weight, bias, axis, eps).astype(x.dtype), mean, variance
 
 
 def instance_norm(
@@ -136,10 +147,10 @@ def _instance_norm(
 ) -> Array:
     y = widen(x)
     if mean is None or variance is None:
-        y, _, _ = _standardise(y, [a for a in range(1, x.ndim) if a != axis], eps)
+        moments = _moments(y, [a for a in range(1, x.ndim) if a != axis])
     else:
-        y = (y - along(mean, y, [axis])) * lax.rsqrt(along(variance, y, [axis]) + eps)
-    return _affine(y, weight, bias, [axis]).astype(x.dtype)
+        moments = along(mean, y, [axis]), along(variance, y, [axis])
+    return _by_channel(y, moments, weight, bias, axis, eps).astype(x.dtype)
 
 
 def group_norm(
@@ -165,7 +176,7 @@ def _group_norm(
     x: Array, weight: Array | None, bias: Array | None, *, groups: int, eps: float, axis: int
 ) -> Array:
     grouped = widen(x).reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
-    y, _, _ = _standardise(grouped, [a for a in range(1, grouped.ndim) if a != axis], eps)
+    y = _standardise(grouped, [a for a in range(1, grouped.ndim) if a != axis], eps)
     return _affine(y.reshape(x.shape), weight, bias, [axis]).astype(x.dtype)
 
 
@@ -190,7 +201,7 @@ def layer_norm(
 def _layer_norm(
     x: Array, weight: Array | None, bias: Array | None, *, eps: float, axes: tuple[int, ...]
 ) -> Array:
-    y, _, _ = _standardise(widen(x), axes, eps)
+    y = _standardise(widen(x), axes, eps)
     return _affine(y, weight, bias, axes).astype(x.dtype)
 
 

@@ -98,7 +98,7 @@ def test_a_wrong_shape_points_into_the_function():
 @pytest.mark.parametrize(
     ("error", "options", "cause", "fix"),
     [
-        (ValueError, {"dtype": "bfloat"}, "Did you mean 'bfloat16'?", 'dtype="bfloat16"'),
+        (ValueError, {"dtype": "bfloat"}, "Did you mean 'bfloat16'?", '"bfloat16"'),
         (ValueError, {"deny": ["sofmax"]}, "Did you mean 'softmax'?", "an op name"),
         (ValueError, {"allow": ["exp"], "policy": amp.Policy(deny=["exp"])}, "in both", "remove it"),
         (TypeError, {"dtpye": "float16"}, "Did you mean 'dtype'?", "allow, deny"),

@@ -123,11 +123,11 @@ def test_persistent_overflow_at_the_floor_is_reported_once_and_never_applied(opt
     assert states[-1].total_skipped == steps.count("x")
 
 
-def test_a_step_has_no_effect_and_calls_the_host_only_in_a_branch():
+def test_a_step_never_makes_the_host_wait():
     opt = amp.loss_scaled(SGD)
     program = jax.make_jaxpr(opt.update)(grads_of(1.0), opt.init(PARAMS))
     assert not program.effects
-    assert [eqn.primitive.name for eqn in program.eqns if "callback" in str(eqn)] == ["cond"]
+    assert not any(word in str(program) for word in ("callback", "cond", "while"))
 
 
 @pytest.mark.parametrize(("axis_name", "skipped"), [(None, [False, True]), ("i", [True, True])])

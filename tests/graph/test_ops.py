@@ -104,7 +104,8 @@ CASES = {
         [IMAGE],
     ),
     "interpolate-nearest": Case(
-        partial(ops.interpolate, size=(12, 3)), partial(ref.interpolate, size=(12, 3), mode="nearest"), [IMAGE],
+        partial(ops.interpolate, size=(12, 3)),
+        partial(ref.interpolate, size=(12, 3), mode="nearest"), [IMAGE],
     ),
     "interpolate-bilinear": Case(
         partial(ops.interpolate, scale_factor=1.5, mode="bilinear", data_format="NHWC"),
@@ -149,7 +150,9 @@ CASES = {
         ref.affine(partial(ref.standardise, axes=-1, eps=1e-6, centre=False), [3]),
         [IMAGE_LAST], CHANNEL[:1],
     ),
-    "prelu": Case(partial(ops.prelu, data_format="NHWC"), ref.channels_last(ref.prelu), [IMAGE_LAST], CHANNEL[:1],),
+    "prelu": Case(
+        partial(ops.prelu, data_format="NHWC"), ref.channels_last(ref.prelu), [IMAGE_LAST], CHANNEL[:1]
+    ),
     "prelu-one-slope": Case(ops.prelu, ref.prelu, [ROWS], [normal(1)]),
     "relu": Case(ops.relu, partial(ref.leaky_relu, slope=0), [ROWS]),
     "leaky_relu": Case(ops.leaky_relu, partial(ref.leaky_relu, slope=0.01), [ROWS]),

@@ -45,8 +45,8 @@ def fuse_attention(first: Node, between: Sequence[Node], second: Node, sketches:
     extras = tuple(step.operand for step in weights.steps if step.operand)
     plan, causal = _simplified(plan, [sketches(extra).data for extra in extras], sizes, weights.fragile)
     scale = math.prod(step.number for step in weights.steps if step.kind == "scale")
-    inputs = (first.inputs[query_side], first.inputs[query_side ^ 1], second.inputs[side ^ 1])
-    inputs += extras if plan.edits else ()
+    data = (first.inputs[query_side], first.inputs[query_side ^ 1], second.inputs[side ^ 1])
+    inputs = (*data, *(extras if plan.edits else ()))
     attrs = {"causal": causal, "scale": scale, "cudnn": False, "wide": False, "plan": plan, "sizes": sizes}
     call = OpCall("attention", planned_attention, 3, (True,) * len(inputs), tuple(attrs.items()), None)
     return Node("attention", inputs, second.outputs, attrs, first.origin, call=call)
@@ -148,9 +148,9 @@ def _simplified(plan: Plan, constants: list[Any], sizes: Sizes, fragile: bool) -
         untouched, hidden = keep & (offset == 0), offset <= MASKED
         if untouched.all():
             return replace(plan, edits=()), False
-        if offset.shape[2:] == (sizes.keys, sizes.keys):
-            if np.where(np.tri(sizes.keys, dtype=bool), untouched, hidden).all():
-                return replace(plan, edits=()), True
+        square = offset.shape[2:] == (sizes.keys, sizes.keys)
+        if square and np.where(np.tri(sizes.keys, dtype=bool), untouched, hidden).all():
+            return replace(plan, edits=()), True
         rows_may_be_empty = bool(hidden.all(-1).any())
     if fragile and rows_may_be_empty:
         raise Mismatch("its softmax would not treat a fully masked row as the fused one does")

@@ -24,7 +24,7 @@ from .sketch import Sketches
 _MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
 _ROWS = frozenset({"peak", "total", "inverse", "log total", "log sum"})
 # (op, the meanings of its operands) -> the meaning of its result.
-_ALGEBRA = {
+_ALGEBRA: dict[tuple[object, ...], str] = {
     ("exp", "scores"): "exp",
     ("exp", "log weights"): "weights",
     ("div", "exp", "total"): "weights",

@@ -10,6 +10,7 @@ from ...graph._ir import Graph, Node
 from ..fusion.edits import Changes, Fusion, changed, is_enterable, is_kept
 from ..fusion.sketch import Sketches
 from ..wishes import Wishes
+from .affine import folded_affine
 from .cross_entropy import fused_cross_entropy
 from .cudnn import cudnn_attention
 from .padding import padded_product
@@ -25,6 +26,7 @@ _CHOOSERS: tuple[Chooser, ...] = (
     padded_product,
     compared_pick,
     one_pass_variance,
+    folded_affine,
     remembering_pool,
 )
 

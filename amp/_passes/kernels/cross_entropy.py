@@ -1,10 +1,9 @@
 """The cross-entropy of a product's result, as one node that reads the logits as the product left them.
 
-It takes one pass forward. Backward it is elementwise, so the gradient overwrites the logits in place.
+It takes one pass forward and one elementwise pass backward, both over rows of the padded length.
 """
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -129,7 +128,7 @@ def _downstream(logits: Value, meanings: dict[Value, Meaning], sketches: Sketche
 
 
 def _recomputed_loss(*operands: Array | None, **attrs: Any) -> Any:
-    # A barrier would stop XLA from writing the gradient over the logits.
+    # The passes share no work that XLA could merge, and a barrier can only add a copy of the logits.
     return recomputing(functools.partial(_loss, **attrs), barrier=False)(*operands)
 
 

@@ -36,6 +36,7 @@ def padded_columns(node: Node) -> tuple[tuple[Node, ...], list[Fusion]]:
     if padded is None:
         return (node,), []
     product, fusion = padded
+    assert product.call is not None
     (result,), operands = node.outputs, [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in node.inputs]
     whole = Value(result.aval.update(shape=jax.eval_shape(product.call, *operands).shape))
     attrs = {"start_indices": (0,) * len(result.shape), "limit_indices": result.shape, "strides": None}

@@ -39,7 +39,7 @@ def compared_pick(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]
 
 
 def _is_near_softmax(value: Value, sketches: Sketches) -> bool:
-    """Logits, shifted logits and log-probabilities are all a step or two from a reader that is part of one."""
+    """Logits, shifted or not, and log-probabilities are a step or two from a reader that is part of one."""
     for _ in range(3):
         if any(
             r.op in ("exp", "reduce_max", "log_softmax", "custom_jvp_call") for r in sketches.readers[value]

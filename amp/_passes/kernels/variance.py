@@ -13,7 +13,7 @@ from ..fusion.edits import Changes, Fusion
 from ..fusion.sketch import Sketches
 
 # A shorter row is in registers for both passes.
-_FEWEST_TERMS = 64
+FEWEST_TERMS = 64
 
 
 def one_pass_variance(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]] | None:
@@ -28,10 +28,10 @@ def one_pass_variance(node: Node, sketches: Sketches) -> tuple[Changes, list[Fus
     if not (
         x.shape == node.inputs[0].shape
         and all(isinstance(size, int) for size in x.shape)
-        and math.prod(x.shape[axis] for axis in axes) >= _FEWEST_TERMS
+        and math.prod(x.shape[axis] for axis in axes) >= FEWEST_TERMS
         and len(centre.shape) == len(x.shape)
         and all(centre.shape[axis] == 1 for axis in axes)
-        and _is_statistic(centre, sketches)
+        and is_statistic(centre, sketches)
     ):
         return None
     call = OpCall("reduce_sum", _squared_distances, 2, (True, True), (("axes", axes),), None)
@@ -54,8 +54,8 @@ def _squared(value: Value, sketches: Sketches) -> Value | None:
     return node.inputs[0] if power or (node.op == "mul" and node.inputs[0] is node.inputs[1]) else None
 
 
-def _is_statistic(value: Value, sketches: Sketches) -> bool:
-    """Any other centre is ready before the pass, so there would be nothing to gain."""
+def is_statistic(value: Value, sketches: Sketches) -> bool:
+    """Whether it is a sum, rescaled and reshaped."""
     node = sketches.producers.get(value)
     while node is not None and node.op in ("div", "mul", "broadcast_in_dim", "reshape", "stop_gradient"):
         node = sketches.producers.get(max(node.inputs, key=lambda operand: len(operand.shape)))
