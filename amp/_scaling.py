@@ -13,6 +13,7 @@ from jax import Array
 from ._stuck import WATCH
 from .graph._ir import HALF_TYPES
 from .graph._source import explain
+from .graph._statistics import is_sharded
 
 T = TypeVar("T")
 
@@ -37,6 +38,14 @@ class ScalerState(_Fields):
         state = super().__new__(cls, *fields, **named)
         WATCH.look(state.stuck_steps)
         return state
+
+
+class _Scaled(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    axis_name: Hashable | None = None
+
+
+def axis_name_of(optimizer: optax.GradientTransformation) -> Hashable | None:
+    return optimizer.axis_name if isinstance(optimizer, _Scaled) else None
 
 
 def loss_scaled(
@@ -105,7 +114,7 @@ def loss_scaled(
             raise TypeError(explain(f"The optimizer state is a {type(state).__name__}.", fix))
         finite = all_finite(grads)
         if axis_name is not None:
-            finite = jax.lax.psum((~finite).astype(jnp.int32), axis_name) == 0
+            finite = jax.lax.psum((~finite).astype(jnp.int32), bound_axes(axis_name)) == 0
         updates, inner_state = wrapped.update(grads, state.inner, params, **extra)
 
         good, bad = jnp.where(finite, state.good_steps + 1, 0), jnp.where(finite, 0, state.bad_steps + 1)
@@ -127,7 +136,22 @@ def loss_scaled(
             inner=choose(finite, inner_state, state.inner),
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    optimizer = _Scaled(init, update)
+    optimizer.axis_name = axis_name
+    return optimizer
+
+
+def bound_axes(axis_name: Hashable) -> tuple[Hashable, ...]:
+    """One name or several as a tuple, if the caller runs under all of them."""
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    for axis in axes:
+        try:
+            jax.lax.axis_size(axis)
+        except NameError:
+            cause = f"axis_name has {axis!r}, but no shard_map or pmap around this step has such an axis."
+            fix = "name one of its axes; under jax.jit alone, devices already agree, so leave axis_name out."
+            raise NameError(explain(cause, fix)) from None
+    return axes
 
 
 def _require(holds: bool, given: str, wanted: str) -> None:
@@ -150,8 +174,15 @@ def _is_inexact(leaf: Any) -> bool:
 
 
 def all_finite(tree: Any) -> Array:
-    checks = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if _is_inexact(leaf)]
-    return jnp.stack(checks).all() if checks else jnp.array(True)
+    def checks(leaf: Any) -> Array:
+        """Kernel launches cost more than checks, so a matrix takes one, and vectors share the last."""
+        finite = jnp.isfinite(leaf)
+        if is_sharded(finite) or not 0 < finite.ndim <= 2:
+            return finite.all().reshape(1)
+        return finite.all(-1) if finite.ndim == 2 else finite
+
+    parts = [checks(leaf) for leaf in jax.tree.leaves(tree) if _is_inexact(leaf)]
+    return jnp.concatenate(parts).all() if parts else jnp.array(True)
 
 
 def _choose(condition: Array, new: Any, old: Any) -> Any:

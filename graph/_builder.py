@@ -34,10 +34,14 @@ class GraphBuilder:
         dtype: Any,
         *,
         shape: Sequence[int] | None = None,
+        sharding: Any = None,
         origin: Origin | None = None,
         reason: str = "",
     ) -> Value:
-        """`value` as `dtype`. With `shape`, it is broadcast first, so its gradient sums before the cast."""
+        """`value` as `dtype`. With `shape`, it is broadcast first, so its gradient sums before the cast.
+
+        `sharding` says how that broadcast is split among devices.
+        """
         dtype = np.dtype(dtype)
         if value.dtype == dtype:
             return value
@@ -46,7 +50,7 @@ class GraphBuilder:
             return Constant(aval, np.asarray(value.data).astype(dtype))
         attrs = {} if shape is None or tuple(shape) == value.shape else {"shape": tuple(shape)}
         if attrs:
-            aval = jax.core.ShapedArray(attrs["shape"], dtype)
+            aval = jax.core.ShapedArray(attrs["shape"], dtype, sharding=sharding)
         decision = Decision((value.dtype,), (dtype,), reason) if reason else None
         return self.add(Node(CAST, (value,), (Value(aval),), attrs, origin or Origin(), decision=decision))[0]
 

@@ -1,6 +1,7 @@
 """A matmul with E4M3 operands and an E5M2 gradient. Each tensor is scaled by its own largest value."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,10 +21,11 @@ Quantised = tuple[Array, Array]  # The FP8 values, and what to multiply them by.
 
 
 def float8_matmul(
-    lhs: Array, rhs: Array, *, dimension_numbers: Dimensions, out_sharding: Any, **_: Any
+    lhs: Array, rhs: Array, *, dimension_numbers: Dimensions, out_sharding: Any, weight: int, **_: Any
 ) -> Array:
+    """`weight` is the position of the operand that is one."""
     plain = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
-    product = accelerated(plain, lambda a, b: _matmul(a, b, dimension_numbers))
+    product = accelerated(plain, lambda a, b: _matmul(a, b, dimension_numbers, weight))
     return with_result_sharding(product, out_sharding)(lhs, rhs)
 
 
@@ -31,13 +33,15 @@ def has_float8_units() -> bool:
     return _compat.cuda_capability() >= (8, 9)
 
 
-def _quantised(x: Array, dtype: Any) -> Quantised:
+def _quantised(x: Array, dtype: Any, *, is_weight: bool = False) -> Quantised:
     """A non-finite value makes the scale non-finite, and so the whole product: the loss scaler sees it."""
     largest = float(jnp.finfo(dtype).max)
-    # `x` is read twice. Without the barrier, XLA would skip its rounding and store it in fp32.
-    x, peak = lax.optimization_barrier((x, jnp.max(jnp.abs(x))))
+    peak = jnp.max(jnp.abs(x))
+    if not is_weight:  # XLA would skip its rounding, and store it in fp32 to read it twice.
+        x, peak = lax.optimization_barrier((x, peak))
     peak = jnp.maximum(peak.astype(jnp.float32), _SMALLEST_PEAK)
-    return (x.astype(jnp.float32) * (largest / peak)).astype(dtype), peak / largest
+    # The products need it in two layouts, and transposing it is faster than quantising while transposing.
+    return lax.optimization_barrier((x.astype(jnp.float32) * (largest / peak)).astype(dtype)), peak / largest
 
 
 def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
@@ -48,21 +52,23 @@ def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
     return (product.astype(jnp.float32) * (a[1] * b[1])).astype(jnp.bfloat16)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _matmul(lhs: Array, rhs: Array, dimensions: Dimensions) -> Array:
-    return _forward(lhs, rhs, dimensions)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _matmul(lhs: Array, rhs: Array, dimensions: Dimensions, weight: int) -> Array:
+    return _forward(lhs, rhs, dimensions, weight)[0]
 
 
-def _forward(lhs: Array, rhs: Array, dimensions: Dimensions) -> tuple[Array, tuple[Quantised, Quantised]]:
-    operands = _quantised(lhs, jnp.float8_e4m3fn), _quantised(rhs, jnp.float8_e4m3fn)
-    return _dot(*operands, dimensions), operands
+def _forward(
+    lhs: Array, rhs: Array, dimensions: Dimensions, weight: int
+) -> tuple[Array, Sequence[Quantised]]:
+    a, b = (_quantised(x, jnp.float8_e4m3fn, is_weight=side == weight) for side, x in enumerate((lhs, rhs)))
+    return _dot(a, b, dimensions), (a, b)
 
 
-def _backward(dimensions: Dimensions, operands: tuple[Quantised, Quantised], cotangent: Array) -> Any:
+def _backward(dimensions: Dimensions, _: int, operands: Sequence[Quantised], cotangent: Array) -> Any:
     (contracted, batch), gradient = dimensions, _quantised(cotangent, jnp.float8_e5m2)
     free = [
         tuple(axis for axis in range(values.ndim) if axis not in (*contracted[side], *batch[side]))
-        for side, (values, _) in enumerate(operands)
+        for side, (values, _scale) in enumerate(operands)
     ]
     # The result's axes are the batch axes, then the left operand's free ones, then the right's.
     leading, *in_result = map(

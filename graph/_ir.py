@@ -128,6 +128,14 @@ class Node:
     decision: Decision | None = None
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Region:
+    """Nodes that the backward pass runs again. A `barrier` stops XLA from storing their results after all."""
+
+    nodes: tuple[Node, ...]
+    barrier: bool
+
+
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Graph:
     """Nodes in execution order. `str(graph)` is the text form."""
@@ -135,8 +143,8 @@ class Graph:
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
-    # The nodes in another valid order, with tuples for the regions that the backward pass recomputes.
-    schedule: tuple[Node | tuple[Node, ...], ...] | None = None
+    # The nodes in another valid order, grouped into regions where the backward pass recomputes them.
+    schedule: tuple[Node | Region, ...] | None = None
 
     def walk(self) -> Iterator[Node]:
         """Every node in order, each followed by the nodes of its bodies."""

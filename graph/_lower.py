@@ -17,7 +17,7 @@ from jax.extend import source_info_util
 from . import _compat
 from ._import import select
 from ._ir import CAST, FLOAT32, HALF_TYPES, Constant, Graph, Node, Value, dtypes_of, is_inexact
-from ._recompute import recomputing, steps_of
+from ._recompute import Block, recomputing, steps_of
 from ._wide import wide_product
 
 # Called as `watcher(node, operands, run)` in place of `run(node, operands)`, in bodies too.
@@ -52,8 +52,9 @@ def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
 
     for step in steps:
         operands = [read(value) for value in step.inputs]
-        if isinstance(step, Graph):
-            results = recomputing(lower(step))(*operands)
+        if isinstance(step, Block):
+            body = lower(Graph(step.inputs, step.region.nodes, step.outputs))
+            results = recomputing(body, barrier=step.region.barrier)(*operands)
         else:
             results = _run_in_context(step, operands, watcher)
         arrays.update(zip(step.outputs, results, strict=True))
@@ -76,10 +77,7 @@ def _run_in_context(node: Node, operands: list[Any], watcher: Watcher | None) ->
 
 def run_node(node: Node, operands: list[Any]) -> list[Any]:
     if node.op == CAST:
-        (operand,) = operands
-        if "shape" in node.attrs:
-            operand = jnp.broadcast_to(operand, node.attrs["shape"])
-        return [lax.convert_element_type(operand, node.outputs[0].dtype)]
+        return [_cast(node, *operands)]
     if node.call is not None:
         return jax.tree.leaves(node.call(*operands))
     if node.bodies:
@@ -91,6 +89,18 @@ def run_node(node: Node, operands: list[Any]) -> list[Any]:
 
         return [wide_product(product, *operands)]
     return _compat.bind(node.primitive, node.attrs, operands)
+
+
+def _cast(node: Node, operand: Any) -> Any:
+    (result,), mesh = node.outputs, jax.typeof(operand).sharding.mesh
+    # A cast has its reader's context, which at the edge of `auto_axes` has other axis types than the operand.
+    current = jax.sharding.get_abstract_mesh()
+    crosses = not current.empty and not mesh.empty and mesh.explicit_axes != current.explicit_axes
+    with jax.sharding.use_abstract_mesh(mesh) if crosses else contextlib.nullcontext():
+        if "shape" in node.attrs:  # Were it not split, its gradient would be gathered on every device.
+            sharding = result.aval.sharding if any(result.aval.sharding.spec) else None
+            operand = jnp.broadcast_to(operand, node.attrs["shape"], out_sharding=sharding)
+        return lax.convert_element_type(operand, result.dtype)
 
 
 def _widens(node: Node) -> bool:

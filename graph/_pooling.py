@@ -19,7 +19,9 @@ Padding = tuple[tuple[int, int], ...]
 
 def max_pool(x: Array, *, window: Ints, strides: Ints, padding: Padding) -> Array:
     """`lax.reduce_window` with `max`. Among equal maxima, the first takes the gradient."""
-    if math.prod(window) > MOST_TAPS or any(jax.typeof(x).sharding.spec):
+    axes = zip(jax.typeof(x).sharding.spec, window, strides, padding, strict=True)
+    crosses_devices = any(split and (size, step, *sides) != (1, 1, 0, 0) for split, size, step, sides in axes)
+    if math.prod(window) > MOST_TAPS or crosses_devices:
         return _maximum(x, window, strides, padding)
     return _max_pool(x, window, strides, padding)
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from ._ir import Constant, Graph, Node
+from ._ir import Constant, Graph, Node, Region, Value
 
 # Primitives that XLA fuses into the kernel that reads their result.
 CHEAP = frozenset(
@@ -17,25 +18,31 @@ CHEAP = frozenset(
 )
 
 
-def steps_of(graph: Graph) -> list[Node | Graph]:
-    """A graph's schedule, with each region as a graph of the values that cross its border."""
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A region with the values that cross its border."""
+
+    inputs: tuple[Any, ...]
+    outputs: tuple[Value, ...]
+    region: Region
+
+
+def steps_of(graph: Graph) -> list[Node | Block]:
     steps = graph.schedule or graph.nodes
-    every = (node for step in steps for node in (step if isinstance(step, tuple) else (step,)))
+    every = (node for step in steps for node in (step.nodes if isinstance(step, Region) else (step,)))
     reads = Counter(value for node in every for value in node.inputs) + Counter(graph.outputs)
     # A node may be repeated in later regions. Only its first run gives its results to others.
     defined = {value for step in steps if isinstance(step, Node) for value in step.outputs}
 
-    def region(nodes: tuple[Node, ...]) -> Graph:
-        inside = Counter(value for node in nodes for value in node.inputs)
-        made = dict.fromkeys(value for node in nodes for value in node.outputs)
-        inputs: Any = tuple(
-            value for value in inside if value not in made and not isinstance(value, Constant)
-        )
+    def block(region: Region) -> Block:
+        inside = Counter(value for node in region.nodes for value in node.inputs)
+        made = dict.fromkeys(value for node in region.nodes for value in node.outputs)
+        inputs = tuple(value for value in inside if value not in made and not isinstance(value, Constant))
         outputs = tuple(value for value in made if reads[value] > inside[value] and value not in defined)
         defined.update(made)
-        return Graph(inputs, nodes, outputs)
+        return Block(inputs, outputs, region)
 
-    return [region(step) if isinstance(step, tuple) else step for step in steps]
+    return [block(step) if isinstance(step, Region) else step for step in steps]
 
 
 @jax.custom_jvp
@@ -54,7 +61,7 @@ def _is_saved(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive.name not in CHEAP
 
 
-def recomputing(fn: Callable[..., Any], *, barrier: bool = True) -> Callable[..., Any]:
+def recomputing(fn: Callable[..., Any], *, barrier: bool) -> Callable[..., Any]:
     """`fn`, whose backward pass keeps its operands and sums, and recomputes the cheap rest.
 
     Without the barrier, XLA is free to merge the recomputation with the forward pass.

@@ -13,7 +13,7 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 _OURS = tuple(os.path.join(_ROOT, folder, "") for folder in ("amp", "graph", "lists"))
 _STANDARD_LIBRARY = os.path.join(os.path.realpath(sysconfig.get_path("stdlib")), "")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
-_LIBRARIES = frozenset({"amp", "equinox", "flax", "haiku", "jax", "jaxlib", "jaxtyping", "optax"})
+_LIBRARIES = frozenset({"amp", "equinox", "flax", "haiku", "jax", "jaxlib", "jaxtyping", "numpy", "optax"})
 
 
 class Source(NamedTuple):

@@ -1,5 +1,6 @@
 """Statistics that are usually taken in two passes over the data, in one."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -29,7 +30,8 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
         return mean, jnp.sum(jnp.square(x - mean), axes, keepdims=True)
     count = math.prod(x.shape[axis] for axis in axes)
     cuts = {axis: slice(x.shape[axis] // 2, x.shape[axis] // 2 + 1) for axis in axes}
-    if count > _MOST_FOR_ONE_SAMPLE:
+    across_devices = len(axes) > 1 and axes[0] == 0 and jax.typeof(x).sharding.mesh.size > 1
+    if count > _MOST_FOR_ONE_SAMPLE or across_devices:
         # The first axis is often a batch that is split among devices, so it is cut only if it is alone.
         cuts[axes[0]] = slice(None) if len(axes) > 1 else slice(count // 64)
     sample = x[tuple(cuts.get(axis, slice(None)) for axis in range(x.ndim))]
@@ -59,8 +61,10 @@ def peak_and_total(x: Array) -> tuple[Array, Array]:
         shrink = jnp.exp(-jnp.abs(gap))
         return jnp.maximum(a[0], b[0]), jnp.where(gap > 0, a[1] + b[1] * shrink, a[1] * shrink + b[1])
 
-    # Raised to a finite floor, two masked classes do not give inf - inf.
-    pairs = (jnp.maximum(x, lowest), (x != -np.inf).astype(x.dtype))
+    # Merging is slow, so each step brings several classes. With the floor, masked ones give no inf - inf.
+    parts = jnp.split(x, 4 if isinstance(x.shape[-1], int) and x.shape[-1] % 4 == 0 else 1, -1)
+    peaks = functools.reduce(jnp.maximum, parts, jnp.asarray(lowest))
+    pairs = (peaks, functools.reduce(jnp.add, (jnp.exp(part - peaks) for part in parts)))
     peak, total = lax.reduce(pairs, (lowest, np.zeros((), x.dtype)), merge, (x.ndim - 1,))
     return peak, total
 

@@ -1,7 +1,7 @@
 """A product of half operands with an fp32 result, whose backward products stay half."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,15 @@ from jax.custom_derivatives import SymbolicZero
 
 from ._compat import guard_widened
 
+R = TypeVar("R")
 
-def with_result_sharding(fn: Callable[..., Array], sharding: Any) -> Callable[..., Array]:
-    """`fn` with an explicit sharding for its result, if one is given. The compiler shards the inside."""
+
+def with_result_sharding(fn: Callable[..., R], sharding: Any) -> Callable[..., R]:
+    """`fn` with an explicit sharding for each result, if one is given. The compiler shards the inside."""
     if sharding is None:
         return fn
-    sharded: Callable[..., Array] = jax.sharding.auto_axes(
-        fn, axes=sharding.mesh.explicit_axes, out_sharding=sharding
-    )
+    axes = jax.tree.leaves(sharding)[0].mesh.explicit_axes
+    sharded: Callable[..., R] = jax.sharding.auto_axes(fn, axes=axes, out_sharding=sharding)
     return sharded
 
 

@@ -42,7 +42,7 @@ def insert_casts(
     made_at: dict[Value, Origin] = {}
     half_readers = _half_readers(graph)
 
-    def cast(old: Value, dtype: Any, origin: Origin | None, purpose: str, shape: Any = None) -> Value:
+    def cast(old: Value, dtype: Any, origin: Origin | None, purpose: str, **broadcast: Any) -> Value:
         value = new.get(old, old)
         crowded = half_readers[old] > _MOST_HALF_READERS and old.dtype == FLOAT32
         if value.dtype in HALF_TYPES and (dtype == FLOAT32 or crowded):
@@ -52,14 +52,16 @@ def insert_casts(
             value = widened[value]
         if value.dtype == dtype:
             return value
-        return builder.cast(value, dtype, shape=shape, origin=origin, reason=f"rounded for {purpose}")
+        return builder.cast(value, dtype, origin=origin, reason=f"rounded for {purpose}", **broadcast)
 
     for node in graph.nodes:
         decision = node.decision or Decision(dtypes_of(node.inputs), dtypes_of(node.outputs), "")
         broadcasts = node.primitive is not None and node.op in ("add", "sub", "mul", "div", "max", "min")
-        shape = node.outputs[0].shape if broadcasts else None
+        like = (
+            {"shape": node.outputs[0].shape, "sharding": node.outputs[0].aval.sharding} if broadcasts else {}
+        )
         operands = [
-            cast(value, dtype, node.origin, node.op, shape)
+            cast(value, dtype, node.origin, node.op, **like)
             for value, dtype in zip(node.inputs, decision.operands, strict=True)
         ]
         new.update(zip(node.outputs, _retyped(builder, node, operands, decision), strict=True))

@@ -51,9 +51,9 @@ def use_float8(graph: Graph, policy: Policy, wishes: Wishes) -> tuple[Graph, lis
         if reason is not None:
             return node
         decision = Decision(node.decision.operands, node.decision.results, f"a large weight matmul: {detail}")
-        return replace(
-            computed_by(float8_matmul, node, dimensions, operands="float8_e4m3fn"), decision=decision
-        )
+        weight = int(pasts[node.inputs[1]].branch < 0)
+        computed = computed_by(float8_matmul, node, dimensions, operands="float8_e4m3fn", weight=weight)
+        return replace(computed, decision=decision)
 
     return visit(graph), fusions
 

@@ -239,6 +239,8 @@ def _clear(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:
     halves = {have[i] for i in data if have[i] in HALF_TYPES}
     if not halves and node.op in POOLS and _may_be_stored_in_half(node, facts):
         return facts.half, "O2 stores activations in half"
+    if not halves and node.op == "rev" and _rounded_anyway(node.outputs[0], facts.half, facts):
+        return facts.half, "XLA knows a transposed convolution by the flip that comes straight before it"
     if len(halves) != 1:
         return FLOAT32, reason
     (half,) = halves
@@ -260,12 +262,12 @@ def _exact_in(half: DType, past: Past) -> bool:
 
 
 def _rounded_anyway(value: Value, half: DType, facts: Facts) -> bool:
-    return all(
-        reader is not None
-        and is_product(reader)
-        and _product(reader, facts).operands[reader.inputs.index(value)] == half
-        for reader in facts.readers[value]
-    )
+    def rounds(reader: Node) -> bool:
+        if reader.op in ("rev", "transpose"):
+            return _rounded_anyway(reader.outputs[0], half, facts)
+        return is_product(reader) and _product(reader, facts).operands[reader.inputs.index(value)] == half
+
+    return all(reader is not None and rounds(reader) for reader in facts.readers[value])
 
 
 def _infer(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:

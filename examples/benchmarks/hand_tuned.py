@@ -8,8 +8,7 @@ from jax import Array, lax
 
 HALF = jnp.bfloat16
 
-scope, relu, gelu = plain.scope, plain.relu, plain.gelu
-max_pool, concatenate = plain.max_pool, plain.concatenate
+scope, gelu, max_pool, concatenate = plain.scope, plain.gelu, plain.max_pool, plain.concatenate
 
 
 def embed(table: Array, positions: Array, tokens: Array) -> Array:
@@ -20,23 +19,36 @@ def dense(x: Array, weight: Array, bias: Array) -> Array:
     return x.astype(HALF) @ weight.astype(HALF) + bias.astype(HALF)
 
 
-def _standardise(x: Array, axes: tuple[int, ...]) -> Array:
-    """Both statistics in one pass over the data, as Flax does."""
-    x = x.astype(jnp.float32)
+def relu(x: Array) -> Array:
+    return plain.relu(x).astype(HALF)
+
+
+def _statistics(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the inverse spread, in one pass over the data."""
     mean = x.mean(axes, keepdims=True)
-    return (x - mean) * lax.rsqrt(jnp.maximum((x * x).mean(axes, keepdims=True) - mean * mean, 0) + 1e-5)
+    return mean, lax.rsqrt(jnp.maximum((x * x).mean(axes, keepdims=True) - mean * mean, 0) + 1e-5)
 
 
 def layer_norm(x: Array, weight: Array, bias: Array) -> Array:
-    return (_standardise(x, (-1,)) * weight + bias).astype(HALF)
+    x = x.astype(jnp.float32)
+    mean, gain = _statistics(x, (-1,))
+    return ((x - mean) * gain * weight + bias).astype(HALF)
+
+
+def _channel_norm(x: Array, weight: Array, bias: Array, axes: tuple[int, ...]) -> Array:
+    """One multiply and add for each element. The activation that follows rounds the result."""
+    x = x.astype(jnp.float32)
+    mean, gain = _statistics(x, axes)
+    gain *= weight[:, None, None]
+    return x * gain + (bias[:, None, None] - mean * gain)
 
 
 def batch_norm(x: Array, weight: Array, bias: Array) -> Array:
-    return (_standardise(x, (0, 2, 3)) * weight[:, None, None] + bias[:, None, None]).astype(HALF)
+    return _channel_norm(x, weight, bias, (0, 2, 3))
 
 
 def instance_norm(x: Array, weight: Array, bias: Array) -> Array:
-    return (_standardise(x, (2, 3)) * weight[:, None, None] + bias[:, None, None]).astype(HALF)
+    return _channel_norm(x, weight, bias, (2, 3))
 
 
 def causal_attention(qkv: Array, heads: int) -> Array:
@@ -65,7 +77,7 @@ def conv_transpose(x: Array, weight: Array) -> Array:
 
 
 def prelu(x: Array, slope: Array) -> Array:
-    return plain.prelu(x, slope.astype(HALF))
+    return plain.prelu(x, slope).astype(HALF)
 
 
 def mean_pool(x: Array) -> Array:

@@ -13,6 +13,7 @@ from mixed import compiled, distance, normal, with_gradient
 import amp
 from amp.graph import _compat, ops, verify
 
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 SMALL = {"dtype": "float8", "float8_min_size": 32}
 WEIGHTS = (normal(0, 32, 64, scale=0.2), normal(1, 64, 32, scale=0.1), normal(2, 32, 32, scale=0.2))
 X = normal(3, 2, 16, 32)
@@ -70,13 +71,20 @@ def rounded(x, dtype):
     return (x * scale).astype(dtype).astype(np.float64) / scale
 
 
+def off_the_ties(x, dtype):
+    """2% below FP8 values. Random ones often lie midway, where a GPU's division decides the rounding."""
+    values = rounded(x, dtype)
+    return np.where(np.abs(values) < np.abs(values).max(), 0.98 * values, values).astype(np.float32)
+
+
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
 @pytest.mark.parametrize("subscripts", ["abk,kn->abn", "kab,nk->abn", "ajk,knj->an", "eak,ekn->ean"])
 def test_the_numerics_are_those_of_per_tensor_scaling(subscripts, size):
     sizes = {"a": 16, "b": 3, "e": 2, "j": 2, "k": 32, "n": 32}
     (left, right), out = subscripts.split("->")[0].split(","), subscripts.split("->")[1]
     x, w, g = (normal(i, *map(sizes.get, letters)) for i, letters in enumerate((left, right, out)))
-    x *= np.float32(size)
+    x, w = off_the_ties(x * np.float32(size), E4M3), off_the_ties(w, E4M3)
+    g = off_the_ties(g, E5M2)
     mixed = amp.autocast(lambda xw, head: jnp.einsum(subscripts, *xw) @ head, **SMALL)
 
     def both(x, w):
@@ -84,16 +92,16 @@ def test_the_numerics_are_those_of_per_tensor_scaling(subscripts, size):
         return result, *pullback(g)
 
     x8, w8, g8 = (
-        rounded(x, ml_dtypes.float8_e4m3fn),
-        rounded(w, ml_dtypes.float8_e4m3fn),
-        rounded(g, ml_dtypes.float8_e5m2),
+        rounded(x, E4M3),
+        rounded(w, E4M3),
+        rounded(g, E5M2),
     )
     wanted = (
         np.einsum(subscripts, x8, w8),
         np.einsum(f"{out},{right}->{left}", g8, w8),
         np.einsum(f"{out},{left}->{right}", g8, x8),
     )
-    # What is left is two roundings to bf16. FP8 itself is off by 4% to 6%.
+    # What is left is two roundings to bf16. Without FP8 the result would be off by 4%.
     assert distance(compiled(both)(x, w), tuple(part.astype(np.float32) for part in wanted)) < 2**-7
 
 

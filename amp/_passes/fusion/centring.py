@@ -8,6 +8,7 @@ gives each class a fixed error: on GPT-2 in bf16, 2.5% of perplexity. With m the
 import functools
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,6 +16,7 @@ from ...graph._builder import GraphBuilder
 from ...graph._import import record
 from ...graph._ir import FLOAT32, Graph, Node, Value
 from ...graph._products import asks_for_precision, dot_dimensions
+from ...graph._wide import with_result_sharding
 from ..uses import CENTRING, is_product, is_short
 from ..wishes import Wishes
 from .edits import Changes, Fusion
@@ -48,14 +50,18 @@ def _class_axis(node: Node) -> int | None:
         return None
     axis = 1 - contracted[1][0]
     many = isinstance(weight.shape[axis], int) and weight.shape[axis] >= _FEWEST_CLASSES
-    return axis if many and not node.outputs[0].aval.sharding.mesh.explicit_axes else None
+    return axis if many else None
 
 
 def _centred(node: Node, axis: int) -> tuple[Node, ...]:
     builder, product = GraphBuilder(), Value(node.outputs[0].aval)
     x, weight = node.inputs
     origin = replace(node.origin, within=(*node.origin.within, CENTRING))
-    centred, offset = record(builder, functools.partial(_split, axis=axis), x, weight, origin=origin)
+    split, sharding = functools.partial(_split, axis=axis), product.aval.sharding
+    if sharding.mesh.explicit_axes:
+        by_row = sharding.update(spec=jax.P(*sharding.spec[:-1]))
+        split = with_result_sharding(split, (weight.aval.sharding, by_row))
+    centred, offset = record(builder, split, x, weight, origin=origin)
     builder.copy(node, (x, centred), outputs=(product,))
     record(builder, lax.add, product, offset, origin=node.origin)
     *nodes, last = builder.build().nodes

@@ -15,6 +15,7 @@ from ...graph._ir import CAST, FLOAT32, Decision, Node, Value, dtypes_of
 from ...graph._op import OpCall
 from ...graph._recompute import recomputing
 from ...graph._statistics import integer_cross_entropy, peak_and_total, pick
+from ...graph._wide import with_result_sharding
 from ..fusion.axes import Axis, Mismatch, axes_of, finest, fresh
 from ..fusion.edits import Changes, Fusion
 from ..fusion.sketch import Sketches
@@ -26,7 +27,7 @@ _MOST_NODES = 64
 
 
 def fused_cross_entropy(product: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]] | None:
-    if plain_half_dot(product) is None or product.outputs[0].aval.sharding.mesh.explicit_axes:
+    if plain_half_dot(product) is None:
         return None
     if product.outputs[0].shape[-1:] < (2,):
         return None
@@ -39,6 +40,8 @@ def fused_cross_entropy(product: Node, sketches: Sketches) -> tuple[Changes, lis
     inputs = (nodes[0].outputs[0], anchor.inputs[1], *filter(None, addends))
     outputs = tuple(node.outputs[0] for node in (anchor, *replaced))
     attrs = {"classes": logits.shape[-1], "shapes": tuple(value.shape for value in outputs), **options}
+    if logits.aval.sharding.mesh.explicit_axes:
+        attrs["out_sharding"] = tuple(value.aval.sharding for value in outputs)
     present = (True, True, *map(bool, addends))
     call = OpCall("softmax_cross_entropy", _recomputed_loss, 1, present, tuple(attrs.items()), None)
     decision = Decision(dtypes_of(inputs), dtypes_of(outputs), "it widens the logits as it reads them")
@@ -127,9 +130,10 @@ def _downstream(logits: Value, meanings: dict[Value, Meaning], sketches: Sketche
         pending.update(r for v in node.outputs if v in meanings for r in sketches.readers[v][:_MOST_NODES])
 
 
-def _recomputed_loss(*operands: Array | None, **attrs: Any) -> Any:
+def _recomputed_loss(*operands: Array | None, out_sharding: Any = None, **attrs: Any) -> Any:
     # The passes share no work that XLA could merge, and a barrier can only add a copy of the logits.
-    return recomputing(functools.partial(_loss, **attrs), barrier=False)(*operands)
+    loss = recomputing(functools.partial(_loss, **attrs), barrier=False)
+    return with_result_sharding(loss, out_sharding and list(out_sharding))(*operands)
 
 
 def _loss(

@@ -11,6 +11,7 @@ from jax import Array, lax
 from ...graph._ir import FLOAT32, Node, Value
 from ...graph._op import OpCall
 from ...graph._statistics import pick
+from ...graph._wide import with_result_sharding
 from ..fusion.edits import Changes, Fusion
 from ..fusion.sketch import Sketch, Sketches
 
@@ -33,7 +34,9 @@ def compared_pick(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]
     gather = one_per_row(node, sketches) if node.op == "gather" and node.call is None else None
     if gather is None or not _is_near_softmax(node.inputs[0], sketches):
         return None
-    attrs = (("gather", gather), ("shape", node.outputs[0].shape))
+    attrs: Any = (("gather", gather), ("shape", node.outputs[0].shape))
+    sharding = node.outputs[0].aval.sharding
+    attrs += (("out_sharding", sharding if sharding.mesh.explicit_axes else None),)
     picked = replace(node, call=OpCall("gather", _picked, 1, (True, True), attrs, None))
     return {node: (picked,)}, [Fusion("cross-entropy", node.origin, True, DETAIL)]
 
@@ -55,8 +58,7 @@ def _is_near_softmax(value: Value, sketches: Sketches) -> bool:
 def one_per_row(node: Node, sketches: Sketches) -> Gather | None:
     (operand, indices), numbers = node.inputs, node.attrs["dimension_numbers"]
     fixed = all(isinstance(size, int) and size for size in (*operand.shape, *indices.shape))
-    plain = operand.dtype == FLOAT32 and not operand.aval.sharding.mesh.explicit_axes
-    if not (fixed and plain and math.prod(node.attrs["slice_sizes"]) == 1):
+    if not (fixed and operand.dtype == FLOAT32 and math.prod(node.attrs["slice_sizes"]) == 1):
         return None
     # The operand axis that each axis of the indices runs along.
     along = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
@@ -92,7 +94,12 @@ def filled(picked: Array, chosen: Array, gather: Gather) -> Array:
     return jnp.where(chosen < 0, gather.fill, picked)
 
 
-def _picked(operand: Array, indices: Array, *, gather: Gather, shape: tuple[int, ...]) -> Array:
-    rows = jnp.moveaxis(operand, gather.axis, -1)
-    chosen = chosen_classes(indices, gather).reshape(rows.shape[:-1])
-    return filled(pick(rows, chosen), chosen, gather).reshape(shape)
+def _picked(
+    operand: Array, indices: Array, *, gather: Gather, shape: tuple[int, ...], out_sharding: Any
+) -> Array:
+    def run(operand: Array, indices: Array) -> Array:
+        rows = jnp.moveaxis(operand, gather.axis, -1)
+        chosen = chosen_classes(indices, gather).reshape(rows.shape[:-1])
+        return filled(pick(rows, chosen), chosen, gather).reshape(shape)
+
+    return with_result_sharding(run, out_sharding)(operand, indices)
