@@ -37,8 +37,6 @@ ASSUMED = {
 POLICIES = {
     "fp16": amp.Policy(dtype="float16"),
     "bf16": amp.Policy(dtype="bfloat16"),
-    # GPT-2's last hidden state has features near 300, which magnify the rounding of the head's weights.
-    "bf16, head in fp32": amp.Policy(dtype="bfloat16", deny=["param:wte.weight"]),
 }
 
 

@@ -96,4 +96,3 @@ def test_the_published_checkpoint_keeps_its_perplexity():
     assert 10 < results["fp32"] < 100
     assert 0 < change(results, "fp16") < 0.005
     assert 0 < change(results, "bf16") < 0.02
-    assert 0 < change(results, "bf16, head in fp32") < 0.02
