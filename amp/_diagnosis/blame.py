@@ -23,6 +23,8 @@ from .verdict import Comparison, loss_terms
 _AIM = 0.85
 # An error that grows less than this through a product was made elsewhere.
 _JUMP = 3
+# E4M3 has four bits fewer than bfloat16, in which the harm of rounding is measured.
+_FLOAT8_STEP = 16
 
 
 class Fault(NamedTuple):
@@ -87,18 +89,21 @@ def imprecisions(
         return math.sqrt(len(spots)) * float(jnp.finfo(bench.half).eps) / worst.limit
 
     def parts_of(site: Site) -> _Parts:
+        operands = harm(site.operands) * (_FLOAT8_STEP if site.float8 else 1)
         if worst.kind == "output":
-            return _Parts(harm(site.operands), harm(site.results), 0, 0)
+            return _Parts(operands, harm(site.results), 0, 0)
         flushed = min(1, underflow(site, fp32, bench.half) / scale)
         grown = _gradient_jump(site, fp32, mixed, scale)
         grown = 0 if grown < _JUMP * flushed else grown  # Or the same loss would count twice.
-        return _Parts(harm(site.operands), harm(site.results), grown / worst.limit, flushed / worst.limit)
+        return _Parts(operands, harm(site.results), grown / worst.limit, flushed / worst.limit)
 
     parts = _fitted([parts_of(site) for site in sites], worst.excess)
     faults = []
     for i, cure in sorted(_cheapest_cures(sites, parts).items()):
         part = parts[i]
-        kind, detail = _describe(sites[i], part, fp32, bench.half, scale, worst)
+        kind, detail = _describe(
+            sites[i], part if cure == "deny" else _Parts(0, part.result, 0, 0), fp32, bench.half, scale, worst
+        )
         faults.append(Fault(sites[i].node, kind, detail, cure, math.hypot(*part)))
     return faults
 
@@ -162,7 +167,7 @@ def _describe(
     )
     found = (x for spot in spots if (x := fp32.get(("value", spot))) and x.nonzero)
     flushed = max(found, key=lambda x: x.too_small / x.nonzero, default=None)
-    if flushed and flushed.too_small > flushed.nonzero / 100:
+    if flushed and flushed.too_small > flushed.nonzero / 10:
         share = flushed.too_small / flushed.nonzero
         return (
             "underflow",

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._options import Options, policy_from
@@ -14,6 +14,11 @@ from .blame import Fault, first_nonfinite, gradient_overflows, imprecisions, ove
 from .scales import best_scale, cautious_scale, usable, window
 from .subject import Callee, Subject
 from .verdict import Comparison, compare, default_tolerance
+
+# Trained models magnify ordinary rounding. So the default tolerance is this much wider for a loss, whose
+# softmax is sharp, and wherever no op's own part of the error reaches `_BLAMELESS` of the limit.
+_SLACK = 5
+_BLAMELESS = 0.5
 
 
 class CheckOptions(Options, total=False):
@@ -97,24 +102,35 @@ def examine(
     *,
     cautious: bool = False,
 ) -> Examination:
+    """`cautious` asks for what a lasting policy should meet, which is more than a check does."""
     trial, half = bench.trial(policy), bench.half
     reference = bench.reference(arguments, settings.seed)
-    fp32, tolerance = reference.readings, settings.tolerance or default_tolerance(bench.graph, policy)
+    fp32, usual = reference.readings, default_tolerance(bench, trial.sites)
 
     scaled = half == "float16" and bool(bench.varied)
     # An unusually strict tolerance is no reason to look for another scale.
-    lenient = max(tolerance, default_tolerance(bench.graph, policy))
+    lenient = max(settings.tolerance or 0, usual)
     windows = [window(site, fp32, half, lenient) for site in trial.sites] if scaled else []
     chosen = best_scale(trial.sites, windows) if any(w.low for w in windows) else 1.0
     chosen = cautious_scale(chosen, windows, bench.subject.has_loss) if cautious else chosen
     scale = float(settings.loss_scale or chosen)
     mixed = bench.mixed(policy, arguments, reference, scale)
 
-    comparisons, broken = compare(bench, fp32, mixed, tolerance), broken_in_fp32(bench, fp32)
+    broken = broken_in_fp32(bench, fp32)
     scales = usable(windows) if scaled and not broken else None
-    found = Examination(bench, trial, fp32, mixed, tolerance, scale, scales, comparisons, [], broken)
-    found.faults.extend(_faults(found))
-    return found
+
+    def judged(tolerance: float) -> Examination:
+        comparisons = compare(bench, fp32, mixed, tolerance)
+        found = Examination(bench, trial, fp32, mixed, tolerance, scale, scales, comparisons, [], broken)
+        return replace(found, faults=_faults(found))
+
+    if settings.tolerance:
+        return judged(settings.tolerance)
+    if cautious or not bench.subject.has_loss:
+        found = judged(usual)
+        if found.ok or any(fault.blame > _BLAMELESS for fault in found.faults):
+            return found
+    return judged(_SLACK * usual)
 
 
 def _faults(found: Examination) -> list[Fault]:

@@ -26,6 +26,7 @@ class Site(NamedTuple):
     results: tuple[Spot, ...]  # Those in half.
     can_widen: bool
     flops: int
+    float8: bool
 
     @property
     def gradients(self) -> tuple[Spot, ...]:
@@ -38,6 +39,7 @@ def find_sites(rewritten: Rewrite) -> list[Site]:
     decided = {node.origin: node for node in _stage(rewritten, "assign").walk() if not node.bodies}
     # A fused attention has the origin of its first product and the result of its second.
     by_result = {node.outputs[0]: node for node in decided.values() if node.op == "attention"}
+    float8 = {fusion.origin for fusion in rewritten.fusions if fusion.kind == "float8" and fusion.made}
     sites = []
     for node, times in runs(rewritten.before):
         twin = decided.get(node.origin) or (by_result.get(node.outputs[0]) if node.outputs else None)
@@ -52,9 +54,8 @@ def find_sites(rewritten: Rewrite) -> list[Site]:
         results = tuple(node.outputs[i] for i in _rounded(node.outputs, decision.results))
         if operands or results:
             widens = whole and family_of(node.op).name == "products" and node.op != "ragged_dot_general"
-            sites.append(
-                Site(node, operands, results, widens, times * flops(node) if is_product(node) else 0)
-            )
+            work = times * flops(node) if is_product(node) else 0
+            sites.append(Site(node, operands, results, widens, work, node.origin in float8))
     return sites
 
 
@@ -76,13 +77,14 @@ class Twins(NamedTuple):
 
 def find_twins(rewritten: Rewrite) -> Twins:
     """Only the `casts` pass makes new values for old nodes; the others keep a value or drop it."""
-    ops = {node.origin: node.op for node in rewritten.before.walk()}
+    traced = {node.origin: node for node in rewritten.before.walk()}
     decided = {node.origin: node for node in _stage(rewritten, "assign").walk()}
     twins = Twins({}, {})
     for node in _stage(rewritten, "casts").walk():
         if node.op != CAST and node.origin in decided:
             twins.results.update(zip(node.outputs, decided[node.origin].outputs, strict=True))
-            if ops.get(node.origin) == node.op:
+            # A fusion may hand a node other operands, whose gradients then mean something else.
+            if node.origin in traced and traced[node.origin].inputs == decided[node.origin].inputs:
                 twins.operands[node.origin] = node.inputs
     return twins
 

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from .._passes.uses import is_product
 from ..graph._ir import Graph, Value
-from ..lists import Policy
 from .bench import Bench, Readings, Slot
 from .kinks import is_choice
+from .sites import Site
 from .stats import distance
 
 # A few times the error of one rounded product.
@@ -41,8 +41,9 @@ class Comparison(NamedTuple):
         return self.error / self.limit
 
 
-def default_tolerance(graph: Graph, policy: Policy) -> float:
-    return _TOLERANCE[policy.dtype] * math.sqrt(max(1, _depth(graph) / _SHALLOW))
+def default_tolerance(bench: Bench, sites: Iterable[Site]) -> float:
+    narrowest = "float8" if any(site.float8 for site in sites) else bench.half
+    return _TOLERANCE[narrowest] * math.sqrt(max(1, _depth(bench.graph) / _SHALLOW))
 
 
 def _depth(graph: Graph) -> int:

@@ -118,12 +118,19 @@ def _cells(measures: "Measures | None") -> list[str]:
 
 def _table(nodes: Sequence["Finding"]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("op", "source", "status"):
+    for heading in ("op", "source", "status", "in"):
         table.add_column(heading, overflow="fold")
     for heading in ("largest", "headroom", "overflow", "flushed", "error", "grad flushed", "grad error"):
         table.add_column(heading, justify="right", overflow="fold")
     for node in nodes:
-        row = (node.op, _source(node), node.status, *_cells(node.value), *_cells(node.gradient)[3:])
+        row = (
+            node.op,
+            _source(node),
+            node.status,
+            "half" if node.half else "fp32",
+            *_cells(node.value),
+            *_cells(node.gradient)[3:],
+        )
         table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 

@@ -124,3 +124,13 @@ def test_it_says_when_the_tolerance_cannot_be_met():
 def test_errors(error, batches, cause, fix):
     with explained(error, cause, "amp.calibrate(", fix):
         amp.calibrate(jnp.sqrt, batches)
+
+
+def test_error_that_no_op_is_to_blame_for_is_left_alone_unless_a_tolerance_is_given():
+    def fn(ws, x):
+        return sum(jnp.tanh((x + 12) @ w - 12 * w.sum(0)) for w in ws)
+
+    args = ([weight(i, 16, 8) for i in range(12)], normal(20, 16, 16))
+    assert 4e-3 < error_of(fn, amp.Policy(dtype="float16"), args) < 2e-2
+    assert amp.calibrate(fn, [args], dtype="float16") == amp.Policy(dtype="float16")
+    assert not amp.check(fn, *args, dtype="float16", tolerance=4e-3).ok

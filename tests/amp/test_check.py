@@ -246,3 +246,20 @@ def test_names_stay_text():
 def test_errors(error, args, options, cause, fix):
     with explained(error, cause, "amp.check(*args, **options)", fix):
         amp.check(*args, **options)
+
+
+def test_a_centred_head_is_not_blamed_for_its_other_operands():
+    head = weight(0, 16, 1024) + normal(1, 16, 1)
+    report = amp.check(lambda w, x: jnp.tanh(x @ w) @ head, weight(2, 16, 16), X / 300, tolerance=1e-4)
+    assert not any("backward" in culprit.detail for culprit in report.culprits)
+    assert report.nodes[-1].value.error < 1e-2
+
+
+def test_float8_products_get_their_own_tolerance():
+    args = (weight(0, 32, 32), weight(1, 32, 32), normal(2, 32, 32))
+    small, large = (
+        amp.check(lambda a, b, x: jnp.tanh(x @ a) @ b, *args, dtype="float8", float8_min_size=size)
+        for size in (16, 2048)
+    )
+    assert small.ok and large.ok
+    assert large.comparisons[0].error < large.comparisons[0].limit < small.comparisons[0].error
