@@ -1,6 +1,6 @@
 """The whole training step of a built model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -9,35 +9,63 @@ import optax
 from jax import Array
 
 from ._model import Arrays, Model
-from ._scaling import choose, has_scaler, keep_if_finite, scaler_state, value_and_grad
+from ._scaling import (
+    axis_name_of,
+    bound_axes,
+    choose,
+    has_scaler,
+    keep_if_finite,
+    scaler_state,
+    value_and_grad,
+)
 from .graph._source import explain
 
 
 def train_step(
-    net: Model, optimizer: optax.GradientTransformation, *, donate: bool = False
+    net: Model,
+    optimizer: optax.GradientTransformation,
+    *,
+    donate: bool = False,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., tuple[Arrays, Arrays, Any, Any]]:
     """A jitted `step(params, state, opt_state, *batch, key=None) -> (params, state, opt_state, out)`.
 
     `net` returns its loss or `(loss, aux)`, and that is `out`. If `optimizer` is from `amp.loss_scaled`, a
     step with non-finite gradients changes nothing but the scaler. With `donate`, the step reuses the memory
     of the params, state and opt_state that it is given, and they must not be read again.
+
+    Under `shard_map` or `pmap`, `axis_name` has the axes that split the batch, by default those given to
+    `amp.loss_scaled`. The loss, gradients and state are averaged over them, and each device derives its own
+    key. `aux` stays each device's own.
     """
     if not isinstance(net, Model):
         fix = "decorate it with @amp.model; for other functions, write the step with amp.value_and_grad."
         raise TypeError(explain(f"amp.train_step needs a built model, not {type(net).__name__}.", fix))
 
+    axis_name = axis_name_of(optimizer) if axis_name is None else axis_name
+
     def step(
         params: Arrays, state: Arrays, opt_state: Any, *batch: Any, key: Array | None = None, **named: Any
     ) -> tuple[Arrays, Arrays, Any, Any]:
+        axes = () if axis_name is None else bound_axes(axis_name)
+        if axes and key is not None:
+            key = jax.random.fold_in(key, jax.lax.axis_index(axes))
+
         def loss_of(params: Arrays) -> tuple[Array, tuple[Any, Arrays]]:
             out, new_state = net.apply(params, state, *batch, key=key, **named)
-            return _loss_in(out), (out, new_state)
+            loss = _loss_in(out)
+            if axes:
+                loss, new_state = jax.lax.pmean((loss, new_state), axes)
+                out = (loss, out[1]) if isinstance(out, tuple) else loss
+            return loss, (out, new_state)
 
         scaled = has_scaler(opt_state)
         if scaled:
             (_, (out, new_state)), grads = value_and_grad(loss_of, opt_state, has_aux=True)(params)
         else:
             grads, (out, new_state) = jax.grad(loss_of, has_aux=True)(params)
+        if axes and not _sums_gradients(axes):
+            grads = jax.lax.pmean(grads, axes)
         updates, opt_state = optimizer.update(grads, opt_state, params)
         new_params = optax.apply_updates(params, updates)
         new_state = keep_if_finite(new_state, dict(state))
@@ -47,6 +75,11 @@ def train_step(
         return new_params, new_state, opt_state, out
 
     return jax.jit(step, static_argnames="training", donate_argnums=(0, 1, 2) if donate else ())
+
+
+def _sums_gradients(axes: tuple[Hashable, ...]) -> bool:
+    """JAX does where it tracks which values differ between devices: in `shard_map`, with `check_vma`."""
+    return bool(jax.typeof(jax.lax.axis_index(axes)).manual_axis_type.varying)
 
 
 def _loss_in(out: Any) -> Any:

@@ -8,8 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._attend import attend
+from .._wide import with_result_sharding
 from . import _check
 from ._numeric import op, widen
+from ._sharding import axes_of, sharding_from
 
 
 def attention(
@@ -92,5 +94,8 @@ def _attention(
         added = np.float32(0) if bias is None else lax.broadcast_to_rank(widen(bias), 4)
         # A finite floor, so that a row with nothing visible is uniform and not NaN.
         offset = jnp.where(keep, added, float(np.finfo(np.float32).min))
-    options = {"biased": bias is not None, "causal": causal, "cudnn": cudnn, "wide": wide}
-    return attend(query, key, value, keep, offset, scale=scale, **options)
+    run = functools.partial(
+        attend, biased=bias is not None, causal=causal, scale=scale, cudnn=cudnn, wide=wide
+    )
+    sharding = sharding_from(*axes_of(query, -1), (value, 3), operands=(query, key, value))
+    return with_result_sharding(run, sharding)(query, key, value, keep, offset)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from .._source import explain
+from ._sharding import varying_alike
 
 Ints = int | Sequence[int]
 
@@ -56,7 +57,7 @@ def data(op: str, **operands: Any) -> list[Array]:
     if len(dtypes) != 1:
         dtypes = {np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)}
     (dtype,) = dtypes
-    return [jnp.asarray(x, dtype) for x in arrays]
+    return varying_alike([jnp.asarray(x, dtype) for x in arrays])
 
 
 def parameter(label: str, value: Any, shape: tuple[int, ...]) -> Array | None:

@@ -1,13 +1,18 @@
 """Convolutions, with PaddlePaddle's arguments and weight layouts."""
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .._wide import with_result_sharding
 from . import _check, _window
 from ._check import Ints
 from ._linear import with_bias
 from ._numeric import op
+from ._sharding import sharding_from
 from ._window import Padding, Pads, Pair
 
 
@@ -15,6 +20,15 @@ def _check_channels(name: str, x: Array, channels: int, weight: Array, wanted: i
     if channels != wanted:
         cause = f"{name}'s x {x.shape} has {channels} channels, but its weight {weight.shape} takes {wanted}."
         raise _check.invalid(cause, f"lay the weight out as {layout}, and check groups and data_format.")
+
+
+def _sharded(
+    convolve: Callable[..., Array], x: Array, weight: Array, outputs: int, data_format: str
+) -> Array:
+    """The result is split like the batch of `x` and like the weight's axis `outputs`."""
+    sources = {"N": (x, 0), "C": (weight, outputs)}
+    sharding = sharding_from(*map(sources.get, data_format), operands=(x, weight))
+    return with_result_sharding(convolve, sharding)(x, weight)
 
 
 def conv2d(
@@ -51,15 +65,15 @@ def conv2d(
 def _conv2d(
     x: Array, weight: Array, *, stride: Pair, padding: Pads, dilation: Pair, groups: int, data_format: str
 ) -> Array:
-    return lax.conv_general_dilated(
-        x,
-        weight,
-        stride,
-        padding,
+    convolve = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=stride,
+        padding=padding,
         rhs_dilation=dilation,
         dimension_numbers=(data_format, "OIHW", data_format),
         feature_group_count=groups,
     )
+    return _sharded(convolve, x, weight, 0, data_format)
 
 
 def conv2d_transpose(
@@ -142,18 +156,22 @@ def _conv2d_transpose(
     data_format: str,
 ) -> Array:
     inputs, outputs, *kernel = weight.shape
-    if groups > 1:
-        # XLA wants the groups along the output channels: [in / groups, out, kh, kw].
-        weight = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(0, 1)
-        weight = weight.reshape(inputs // groups, groups * outputs, *kernel)
-    sides = zip(_window.spans(kernel, dilation), padding, output_padding, strict=True)
-    return lax.conv_general_dilated(
-        x,
-        jnp.flip(weight, (2, 3)),
-        (1, 1),
-        [(span - 1 - before, span - 1 - after + extra) for span, (before, after), extra in sides],
-        lhs_dilation=stride,
-        rhs_dilation=dilation,
-        dimension_numbers=(data_format, "IOHW", data_format),
-        feature_group_count=groups,
-    )
+    sides = list(zip(_window.spans(kernel, dilation), padding, output_padding, strict=True))
+
+    def convolve(x: Array, weight: Array) -> Array:
+        if groups > 1:
+            # XLA wants the groups along the output channels: [in / groups, out, kh, kw].
+            weight = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(0, 1)
+            weight = weight.reshape(inputs // groups, groups * outputs, *kernel)
+        return lax.conv_general_dilated(
+            x,
+            jnp.flip(weight, (2, 3)),
+            (1, 1),
+            [(span - 1 - before, span - 1 - after + extra) for span, (before, after), extra in sides],
+            lhs_dilation=stride,
+            rhs_dilation=dilation,
+            dimension_numbers=(data_format, "IOHW", data_format),
+            feature_group_count=groups,
+        )
+
+    return _sharded(convolve, x, weight, 1, data_format)

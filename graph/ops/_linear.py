@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._wide import multiply
+from .._wide import multiply, with_result_sharding
 from . import _check
 from ._numeric import along, op, widen
+from ._sharding import axes_of, sharding_from
 
 _FIRST_AXIS_OF_THREE = 9
 
@@ -29,7 +30,11 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ar
 
 @op("linear", data=2)
 def _linear(x: Array, weight: Array, *, wide: bool) -> Array:
-    product = functools.partial(lax.dot_general, dimension_numbers=(((x.ndim - 1,), (0,)), ((), ())))
+    product = functools.partial(
+        lax.dot_general,
+        dimension_numbers=(((x.ndim - 1,), (0,)), ((), ())),
+        out_sharding=sharding_from(*axes_of(x, -1), (weight, 1), operands=(x, weight)),
+    )
     return multiply(product, x, weight, wide=wide)
 
 
@@ -49,7 +54,14 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
 
 @op("matmul", data=2)
 def _matmul(a: Array, b: Array, *, wide: bool) -> Array:
-    return multiply(jnp.matmul, a, b, wide=wide)
+    batch = [
+        (a, axis) if axis >= -a.ndim and (axis < -b.ndim or a.shape[axis] != 1) else (b, axis)
+        for axis in range(-max(a.ndim, b.ndim), -2)
+    ]
+    free = [(x, axis) for x, axis in ((a, -2), (b, -1)) if x.ndim > 1]
+    sharding = sharding_from(*batch, *free, operands=(a, b))
+    # `jnp.matmul` takes an `out_sharding`, but lays it on the wrong axes where batches broadcast.
+    return with_result_sharding(functools.partial(multiply, jnp.matmul, wide=wide), sharding)(a, b)
 
 
 def bias_add(x: ArrayLike, bias: ArrayLike, axis: int = -1) -> Array:
@@ -89,8 +101,10 @@ def embedding(ids: ArrayLike, weight: ArrayLike) -> Array:
 
 @op("embedding")
 def _embedding(table: Array, ids: Array) -> Array:
+    sharding = sharding_from(*axes_of(ids), (table, 1), operands=(table, ids))
     # Widened before the gather, so that the gradients of a repeated id add up in fp32.
-    rows = widen(table).at[ids].get(mode="fill", fill_value=math.nan, wrap_negative_indices=False)
+    chosen = widen(table).at[ids]
+    rows = chosen.get(mode="fill", fill_value=math.nan, wrap_negative_indices=False, out_sharding=sharding)
     return rows.astype(table.dtype)
 
 

@@ -11,6 +11,7 @@ from .._statistics import mean_and_squares, normalised
 from . import _check
 from ._check import Ints
 from ._numeric import along, op, widen
+from ._sharding import split_like
 
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
@@ -97,7 +98,7 @@ def _batch_norm(
     if training:
         moments = _moments(y, [a for a in range(x.ndim) if a != axis])
         mean, variance = (
-            momentum * old + (1 - momentum) * lax.stop_gradient(new).ravel()
+            momentum * old + (1 - momentum) * split_like(lax.stop_gradient(new).ravel(), old)
             for old, new in zip((mean, variance), moments, strict=True)
         )
     else:

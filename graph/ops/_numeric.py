@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import _op
+from ._sharding import sharding_from
 
 R = TypeVar("R")
 
@@ -27,4 +29,6 @@ def widen(x: Array) -> Array:
 
 def along(parameter: Array, x: Array, axes: Sequence[int]) -> Array:
     """`parameter` laid along `axes` of the widened `x`. Converting first makes its gradient sum in fp32."""
+    if sharding := sharding_from(*((x, axis) for axis in sorted(axes)), operands=(parameter,)):
+        parameter = jax.sharding.reshard(parameter, sharding)
     return lax.expand_dims(parameter.astype(x.dtype), [a for a in range(x.ndim) if a not in axes])

@@ -57,10 +57,11 @@ def _centred(node: Node, axis: int) -> tuple[Node, ...]:
     builder, product = GraphBuilder(), Value(node.outputs[0].aval)
     x, weight = node.inputs
     origin = replace(node.origin, within=(*node.origin.within, CENTRING))
-    split, sharding = functools.partial(_split, axis=axis), product.aval.sharding
-    if sharding.mesh.explicit_axes:
-        by_row = sharding.update(spec=jax.P(*sharding.spec[:-1]))
-        split = with_result_sharding(split, (weight.aval.sharding, by_row))
+    sharding = product.aval.sharding
+    by_row = sharding.update(spec=jax.P(*sharding.spec[:-1]))
+    like_weight = sharding.update(spec=weight.aval.sharding.spec)
+    shardings = (like_weight, by_row) if sharding.mesh.explicit_axes else None
+    split = with_result_sharding(functools.partial(_split, axis=axis), shardings)
     centred, offset = record(builder, split, x, weight, origin=origin)
     builder.copy(node, (x, centred), outputs=(product,))
     record(builder, lax.add, product, offset, origin=node.origin)
