@@ -19,10 +19,10 @@ _largest = jax.jit(jnp.max)
 class _Watch:
     def __init__(self) -> None:
         self._on_its_way: Any = None
-        self._last_count = 0
+        self._warned = False
 
     def restart(self) -> None:
-        self._on_its_way, self._last_count = None, 0
+        self._on_its_way, self._warned = None, False
 
     def look(self, stuck_steps: Any) -> None:
         """Never waits for an accelerator. Anything but a concrete count is ignored."""
@@ -44,10 +44,10 @@ class _Watch:
 
     def _read(self, array: jax.Array) -> None:
         count = int(jax.device_get(array).max())
-        if not count:  # It may be another, healthy scaler.
-            return
-        known, self._last_count = _STUCK_STEPS <= self._last_count <= count, count
-        if count >= _STUCK_STEPS and not known:
+        if count == 1:  # A new streak. A zero may belong to another scaler, and any other to an older state.
+            self._warned = False
+        if count >= _STUCK_STEPS and not self._warned:
+            self._warned = True
             warnings.warn(
                 f"Gradients were not finite for {_STUCK_STEPS} or more steps in a row at the lowest loss "
                 "scale, so training is not advancing. Loss scaling cannot cure this: look for NaN in the "

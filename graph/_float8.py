@@ -36,7 +36,7 @@ def has_float8_units() -> bool:
 def _quantised(x: Array, dtype: Any, *, is_weight: bool = False) -> Quantised:
     """A non-finite value makes the scale non-finite, and so the whole product: the loss scaler sees it."""
     largest = float(jnp.finfo(dtype).max)
-    peak = jnp.max(jnp.abs(x))
+    peak = jnp.max(jnp.abs(x), initial=0)
     if not is_weight:  # XLA would skip its rounding, and store it in fp32 to read it twice.
         x, peak = lax.optimization_barrier((x, peak))
     peak = jnp.maximum(peak.astype(jnp.float32), _SMALLEST_PEAK)

@@ -57,7 +57,10 @@ def settled(x: Any) -> Any:
 settled.defjvp(lambda primals, tangents: (settled(*primals), jax.lax.optimization_barrier(*tangents)))
 
 
-def _is_saved(primitive: Any, *_: Any, **__: Any) -> bool:
+def _is_saved(primitive: Any, *operands: Any, **params: Any) -> bool:
+    if primitive.name == "custom_jvp_call":  # A relu or a softmax is cheap, and a logsumexp is a sum.
+        results = params["call_jaxpr"].out_avals
+        return bool(sum(aval.size for aval in results) < max(aval.size for aval in operands))
     return primitive.name not in CHEAP
 
 

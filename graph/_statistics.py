@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# If the sample is an outlier, the variance loses a factor of (terms / sample size) of fp32's precision.
-_MOST_FOR_ONE_SAMPLE = 4096
+# One element in this many at least is sampled. At worst, when the sample holds all the outliers, the variance
+# loses this factor of fp32's precision.
+_SPARSEST_SAMPLE = 1024
 
 
 def is_sharded(x: Array) -> bool:
@@ -29,17 +30,23 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
         mean = jnp.mean(x, axes, keepdims=True)
         return mean, jnp.sum(jnp.square(x - mean), axes, keepdims=True)
     count = math.prod(x.shape[axis] for axis in axes)
-    cuts = {axis: slice(x.shape[axis] // 2, x.shape[axis] // 2 + 1) for axis in axes}
-    across_devices = len(axes) > 1 and axes[0] == 0 and jax.typeof(x).sharding.mesh.size > 1
-    if count > _MOST_FOR_ONE_SAMPLE or across_devices:
-        # The first axis is often a batch that is split among devices, so it is cut only if it is alone.
-        cuts[axes[0]] = slice(None) if len(axes) > 1 else slice(count // 64)
-    sample = x[tuple(cuts.get(axis, slice(None)) for axis in range(x.ndim))]
+    sample = x[_sample(x, axes)]
     guess = lax.stop_gradient(jnp.mean(sample, axes, keepdims=True))
     centred = x - guess
     total, squares = (jnp.sum(part, axes, keepdims=True) for part in (centred, jnp.square(centred)))
     spread = squares - total * (total / count)
     return guess + total / count, jnp.where(spread < 0, 0, spread)
+
+
+def _sample(x: Array, axes: Sequence[int]) -> tuple[slice, ...]:
+    cuts, thinning = [slice(None)] * x.ndim, _SPARSEST_SAMPLE
+    # A batch may be split among devices, so it is cut only if it is the one axis.
+    for axis in reversed([axis for axis in axes if axis] or axes):
+        size = x.shape[axis]
+        taken = math.ceil(size / thinning)
+        cuts[axis] = slice((size - taken) // 2, (size + taken) // 2)
+        thinning = thinning * taken // size
+    return tuple(cuts)
 
 
 def normalised(x: Array, mean: Array, gain: Array, shift: Array) -> Array:

@@ -65,7 +65,8 @@ def _floats(values: tuple[Value, ...]) -> str:
 def recomputed(graph: Graph) -> set[Node]:
     """The nodes, in bodies too, whose results the backward pass may compute again rather than keep."""
     graphs = (graph, *(body for node in graph.walk() for body in node.bodies))
-    return {node for g in graphs for step in g.schedule or () if isinstance(step, tuple) for node in step}
+    regions = (step for g in graphs for step in g.schedule or () if isinstance(step, Region))
+    return {node for region in regions for node in region.nodes}
 
 
 def shown_attrs(node: Node) -> dict[str, str]:

@@ -9,6 +9,7 @@ from ..lists._lists import NUMERICAL_ROUTINES
 from ..lists._selector import parse
 from .assign import assign
 from .casts import insert_casts
+from .centring import centre_heads
 from .float8 import use_float8
 from .fusion import fuse
 from .fusion.edits import Fusion
@@ -46,6 +47,9 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
     if policy.fuse:
         stages["fuse"], fusions = fuse(graph, wishes)
     stages["assign"] = assign(stages.get("fuse", graph), policy, wishes)
+    if policy.fuse:
+        stages["assign"], found = centre_heads(stages["assign"], pasts)
+        fusions += found
     stages["casts"] = insert_casts(stages["assign"])
     if policy.dtype == "float8":
         stages["float8"], found = use_float8(stages["casts"], policy, wishes)

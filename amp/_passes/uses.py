@@ -17,8 +17,6 @@ from .forms import Form
 from .past import Pasts
 
 SHORTEST_CONTRACTION = 8
-# Marks the sum that is a share of a product, computed in fp32. Like the product, it passes no use on.
-CENTRING = "centring"
 # A result that is divided by this much was not yet normalised.
 _LARGE_DIVISOR = 64
 
@@ -123,7 +121,7 @@ def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Us
             for earlier, later in (*entries(node), *exits(node), *carries(node)):
                 same_as[later].append(earlier)
             seeds[Use.CARRY | Use.LINEAR_CARRY].extend(value for value, _ in carries(node))
-        elif not (node.op == "reduce_sum" and CENTRING in node.origin.within):
+        else:
             producers.update(dict.fromkeys(node.outputs, node))
             seeds[_direct_use(node, pasts)].extend(node.inputs)
 

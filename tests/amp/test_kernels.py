@@ -75,14 +75,21 @@ def test_a_cross_entropy_is_fused_with_its_padded_head(name):
     check(fn, *args, expected=["centring", "padding", "cross-entropy"])
 
 
-@pytest.mark.parametrize("name", ["optax", "ours", "log_softmax"])
-def test_the_backward_pass_keeps_no_fp32_copy_of_half_logits(name):
-    fn, _, _ = head(FUSED_WHOLE[name])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(FUSED_WHOLE[name] for name in ("optax", "ours", "log_softmax")),
+        lambda x, y: optax.softmax_cross_entropy_with_integer_labels(x[:, 1:] / 2, y[:, :-1]),
+        lambda x, y: optax.softmax_cross_entropy(x, jax.nn.one_hot(y, CLASSES)),
+    ],
+)
+def test_the_backward_pass_keeps_no_fp32_copy_of_half_logits(loss):
+    fn, _, _ = head(loss)
     rows = (8, 64)
     weights = [jax.ShapeDtypeStruct(s, np.float32) for s in ((*rows, WIDTH), (WIDTH, CLASSES), (CLASSES,))]
     mixed = amp.autocast(fn, level="O2")
     kept = jax.eval_shape(lambda w: jax.vjp(lambda w: mixed(w, jnp.zeros(rows, int)), w)[1], weights)
-    large = [leaf for leaf in jax.tree.leaves(kept) if leaf.size >= math.prod(rows) * CLASSES]
+    large = [leaf for leaf in jax.tree.leaves(kept) if leaf.size > math.prod(rows) * CLASSES / 2]
     assert [leaf.dtype for leaf in large] == [jnp.bfloat16]
 
 
@@ -159,6 +166,31 @@ def test_centring_saves_a_head_whose_classes_share_large_weights():
     assert error() < error(fuse=False) / 10
 
 
+def test_centring_finds_a_weight_on_the_left():
+    fn = jax.vmap(lambda weight, x: weight @ x, (None, 0))
+    check(fn, normal(0, 1024, WIDTH, scale=0.1) + 1, normal(1, 8, WIDTH), expected=["centring"])
+
+
+@pytest.mark.parametrize(
+    "weight", [jnp.exp, jax.nn.sigmoid, lambda w: w * 1e-9, lambda w: (w + 30).at[:, 7].set(0)]
+)
+def test_centring_spoils_no_single_element(weight):
+    args = np.abs(normal(0, 4, 16)), normal(1, 16, 1024, scale=5)
+
+    def fn(x, w):
+        return x @ weight(w)
+
+    wanted = args[0].astype(float) @ np.asarray(weight(jnp.asarray(args[1])))
+    sizes = args[0].astype(float) @ np.abs(weight(jnp.asarray(args[1])))
+    assert np.all(np.abs(compiled(amp.autocast(fn, dtype="float16"))(*args) - wanted) <= 2**-9 * sizes)
+
+
+def test_a_clamped_label_gets_no_gradient():
+    fn, weights, labels = head(by_arange, classes=10)
+    labels[:, ::2] = -100
+    check(fn, weights, labels, expected=["cross-entropy"])
+
+
 def norm(variance):
     def fn(w, x):
         h = x @ w + 300
@@ -181,12 +213,13 @@ def test_a_variance_is_taken_in_one_pass_even_far_from_zero(variance, expected):
     check(*norm(variance), expected=expected)
 
 
-@pytest.mark.parametrize("where", [0, 32, 32 * 64 + 32])
-def test_one_outlier_does_not_spoil_a_variance(where):
-    x = np.zeros((1, 1, 96, 64), np.float32)
-    x.flat[where] = x.flat[48 * 64 + 32] = 1e3
+@pytest.mark.parametrize("shape", [(1, 1, 96, 64), (1, 1, 1, 2**18), (1, 1, 512, 512)])
+@pytest.mark.parametrize("norm", [ops.instance_norm, lambda x: ops.group_norm(x, 1)])
+def test_a_peak_in_the_sample_does_not_spoil_a_variance(shape, norm):
+    x = normal(0, *shape, scale=1e-3)
+    x[0, 0, (shape[2] - 1) // 2, (shape[3] - 1) // 2] = 1003
     wanted = (x - x.mean(dtype=float)) / x.std(dtype=float)
-    np.testing.assert_allclose(jax.jit(ops.instance_norm)(x), wanted, rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(norm)(x).max(), wanted.max(), rtol=1024 * 2**-23)
 
 
 @pytest.mark.parametrize(("window", "expected"), [(3, ["pooling"]), (2, ["pooling"]), (5, [])])

@@ -1,4 +1,4 @@
-"""The `fuse` pass: rewrites that come before any dtype is chosen. Chiefly, attention becomes one node."""
+"""The `fuse` pass: find attention in a traced graph, by dataflow, and make it one node."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,6 @@ from ..uses import is_product
 from ..wishes import Wishes
 from .attention import fuse_attention
 from .axes import Mismatch
-from .centring import centre_heads
 from .edits import Changes, Fusion, changed, is_enterable, is_kept
 from .sketch import Sketches
 
@@ -39,9 +38,7 @@ def fuse(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
                 changes[node] = (replace(node, bodies=tuple(map(visit, node.bodies))),)
         return changed(body, changes)
 
-    fused_graph = visit(graph)
-    centred, made = centre_heads(fused_graph, wishes)
-    return changed(fused_graph, centred), missed + made
+    return visit(graph), missed
 
 
 def _candidates(graph: Graph, sketches: Sketches) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
@@ -65,7 +62,9 @@ def _candidates(graph: Graph, sketches: Sketches) -> Iterator[tuple[Node, list[N
                 elif reader not in between:
                     between[reader] = None
                     pending.extend(reader.outputs)
-        if not pending and seconds and _has_softmax(between):
+        # A product of two vectors is a weighted sum of losses, not of values.
+        mixes = any(len(second.outputs[0].shape) > 0 for second in seconds)
+        if not pending and mixes and _has_softmax(between):
             escapes = any(not outputs.isdisjoint(node.outputs) for node in (first, *between))
             yield first, sorted(between, key=sketches.positions.__getitem__), list(seconds), escapes
 

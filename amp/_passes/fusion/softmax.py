@@ -71,10 +71,12 @@ def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], sketches: Sket
         # Some JAX versions wrap softmax and logsumexp in a rule for their ordinary derivative.
         if node.op == "custom_jvp_call" and _is_jax_softmax(node):
             meanings.update((inner, meanings[outer]) for outer, inner in entries(node) if outer in meanings)
+            if any(value.dtype == bool for value in node.inputs):
+                raise Mismatch("its softmax is given `where`")
             follow(node.bodies[0].nodes, meanings, sketches)
             meanings.update((outer, meanings[inner]) for inner, outer in exits(node) if inner in meanings)
             if len({meanings[v].steps for v in (*node.inputs, *node.outputs) if v in meanings}) > 1:
-                raise Mismatch("its softmax is given `where`")
+                raise Mismatch("its softmax is given weights or a mask")
         else:
             meanings[node.outputs[0]] = _meaning(node, [meanings.get(v) for v in node.inputs], sketches)
 

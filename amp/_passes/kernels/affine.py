@@ -46,16 +46,12 @@ def folded_affine(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]
 def _next_step(value: Value, so_far: list[Value], sketches: Sketches) -> tuple[Node, Value] | None:
     """A reader that scales or shifts `value`, if all the operands together are still far smaller."""
     for reader in sketches.readers[value]:
-        if reader.op not in ("mul", "div", "add") or reader.call is not None:
+        if reader.op not in ("mul", "div", "add") or reader.call or reader.outputs[0].shape != value.shape:
             continue
         other = reader.inputs[reader.inputs[0] is value]
         joint = np.broadcast_shapes(*(operand.shape for operand in (other, *so_far)))
         small = math.prod(joint) * FEWEST_TERMS <= math.prod(value.shape)
-        if (
-            small
-            and reader.outputs[0].shape == value.shape
-            and (reader.op != "div" or reader.inputs[0] is value)
-        ):
+        if small and (reader.op != "div" or reader.inputs[0] is value):
             return reader, other
     return None
 

@@ -21,7 +21,7 @@ from ..fusion.edits import Changes, Fusion
 from ..fusion.sketch import Sketches
 from ..fusion.softmax import Meaning, follow
 from .padding import padded_columns, plain_half_dot
-from .picking import DETAIL, Gather, chosen_classes, filled, one_per_row
+from .picking import Gather, as_gathered, chosen_classes, one_per_row
 
 _MOST_NODES = 64
 
@@ -47,7 +47,10 @@ def fused_cross_entropy(product: Node, sketches: Sketches) -> tuple[Changes, lis
     decision = Decision(dtypes_of(inputs), dtypes_of(outputs), "it widens the logits as it reads them")
     loss = Node(call.name, inputs, outputs, attrs, anchor.origin, call=call, decision=decision)
     changes: Changes = {product: nodes, anchor: (loss,), **dict.fromkeys(replaced, ())}
-    return changes, [*fusions, Fusion("cross-entropy", anchor.origin, True, DETAIL)]
+    return changes, [
+        *fusions,
+        Fusion("cross-entropy", anchor.origin, True, "no fp32 copy of half logits is stored"),
+    ]
 
 
 def _with_addends(logits: Value, sketches: Sketches) -> tuple[Value, Value | None, Value | None]:
@@ -158,7 +161,10 @@ def _loss(
     chosen = chosen_classes(labels, gather).reshape(rows)
     (peak, total), picked = peak_and_total(logits), pick(logits, chosen)
     if len(shapes) == 1:
-        return [filled(picked - peak - jnp.log(total), chosen, gather).reshape(shapes[0])]
+        return [as_gathered(picked - peak - jnp.log(total), labels, gather).reshape(shapes[0])]
     if offset is not None:  # It cancels in the other forms.
         picked, peak = picked + offset[..., 0], peak + offset[..., 0]
-    return [filled(picked, chosen, gather).reshape(shapes[0]), (peak + jnp.log(total)).reshape(shapes[1])]
+    return [
+        as_gathered(picked, labels, gather).reshape(shapes[0]),
+        (peak + jnp.log(total)).reshape(shapes[1]),
+    ]

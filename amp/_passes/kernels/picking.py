@@ -15,8 +15,6 @@ from ...graph._wide import with_result_sharding
 from ..fusion.edits import Changes, Fusion
 from ..fusion.sketch import Sketch, Sketches
 
-DETAIL = "no fp32 copy of the logits is stored"
-
 
 @dataclass(frozen=True)
 class Gather:
@@ -38,7 +36,9 @@ def compared_pick(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]
     sharding = node.outputs[0].aval.sharding
     attrs += (("out_sharding", sharding if sharding.mesh.explicit_axes else None),)
     picked = replace(node, call=OpCall("gather", _picked, 1, (True, True), attrs, None))
-    return {node: (picked,)}, [Fusion("cross-entropy", node.origin, True, DETAIL)]
+    return {node: (picked,)}, [
+        Fusion("cross-entropy", node.origin, True, "its labels are picked without a scatter")
+    ]
 
 
 def _is_near_softmax(value: Value, sketches: Sketches) -> bool:
@@ -84,14 +84,20 @@ def _columns(indices: Value, sketches: Sketches) -> list[Sketch]:
     return list(map(sketches, node.inputs)) if node.attrs["dimension"] == len(indices.shape) - 1 else []
 
 
-def chosen_classes(indices: Array, gather: Gather) -> Array:
+def chosen_classes(indices: Array, gather: Gather, mode: Any = None) -> Array:
     """Each row's class, or -1. The gather itself says which, so its treatment of bad labels carries over."""
     classes = lax.broadcasted_iota(np.int32, gather.shape, gather.axis)
-    return lax.gather(classes, indices, gather.numbers, (1,) * classes.ndim, mode=gather.mode, fill_value=-1)
+    sizes = (1,) * classes.ndim
+    return lax.gather(classes, indices, gather.numbers, sizes, mode=mode or gather.mode, fill_value=-1)
 
 
-def filled(picked: Array, chosen: Array, gather: Gather) -> Array:
-    return jnp.where(chosen < 0, gather.fill, picked)
+def as_gathered(picked: Array, indices: Array, gather: Gather) -> Array:
+    """For a label out of range, JAX fills the value in or clamps it. Only "clip" gives it a gradient."""
+    if gather.mode == lax.GatherScatterMode.CLIP:
+        return picked
+    in_range = chosen_classes(indices, gather, "fill").reshape(picked.shape) >= 0
+    fills = gather.mode == lax.GatherScatterMode.FILL_OR_DROP
+    return jnp.where(in_range, picked, gather.fill if fills else lax.stop_gradient(picked))
 
 
 def _picked(
@@ -100,6 +106,6 @@ def _picked(
     def run(operand: Array, indices: Array) -> Array:
         rows = jnp.moveaxis(operand, gather.axis, -1)
         chosen = chosen_classes(indices, gather).reshape(rows.shape[:-1])
-        return filled(pick(rows, chosen), chosen, gather).reshape(shape)
+        return as_gathered(pick(rows, chosen), indices, gather).reshape(shape)
 
     return with_result_sharding(run, out_sharding)(operand, indices)
