@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ._ir import CAST, Constant, Graph, Input, Node, Value, dtypes_of
+from ._ir import CAST, Constant, Graph, Input, Node, Region, Value, dtypes_of
 
 _PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 _FLOAT64 = np.dtype(np.float64)

@@ -1,7 +1,7 @@
 """Time whole training steps of plain fp32 models under ampgraph, beside the alternatives.
 
     python examples/benchmarks/run.py                       # GPT-2, ResNet-50 and the U-Net, on a GPU
-    python examples/benchmarks/run.py wide-gpt --only hand-tuned O2 O2-fp8
+    python examples/benchmarks/run.py wide-gpt              # FP8 against bf16
     python examples/benchmarks/run.py --tiny                # a smoke test for the CPU
 
 Each contender's loss and gradient are checked against fp32 before it is timed. jmp and PyTorch take part
@@ -12,12 +12,13 @@ import argparse
 import functools
 import importlib.util
 import json
+import math
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,13 +35,14 @@ from workloads import TINY, WORKLOADS, Params, Workload
 import amp
 
 Loss = Callable[..., jax.Array]
+MAIN = ("gpt2", "resnet50", "unet")  # The wide GPT is there for FP8.
 
 
 class Contender(NamedTuple):
     loss: Callable[[Workload], Loss]
     scaled: bool = False
     tolerance: float = 0.0  # Where it is above the workload's.
-    workloads: Sequence[str] = tuple(WORKLOADS)
+    workloads: Sequence[str] = MAIN
 
 
 def written_with(kit: Any) -> Callable[[Workload], Loss]:
@@ -63,13 +65,12 @@ JAX_CONTENDERS = {
     "jmp": Contender(cast_everything),
     "hand-tuned": Contender(written_with(hand_tuned)),
     "O1": Contender(ours()),
-    "O2": Contender(ours(level="O2")),
+    "O2": Contender(ours(level="O2"), workloads=tuple(WORKLOADS)),
     "O2-fp16": Contender(ours(level="O2", dtype="float16"), scaled=True),
     # An E5M2 gradient has three significant bits, so each rounding is off by about 5%.
     "O2-fp8": Contender(ours(level="O2", dtype="float8"), tolerance=0.3, workloads=["gpt2", "wide-gpt"]),
     "ops-O0": Contender(ours(built, level="O0"), workloads=["unet"]),
     "ops-O1-fp16": Contender(ours(built, dtype="float16"), scaled=True, workloads=["unet"]),
-    "ops-O2-fp16": Contender(ours(built, level="O2", dtype="float16"), scaled=True, workloads=["unet"]),
 }
 TORCH_CONTENDERS = {"torch": False, "torch-compile": True}
 LOSS_TOLERANCE = 0.01
@@ -78,7 +79,7 @@ LOSS_TOLERANCE = 0.01
 class Trainer:
     """A jitted step with its state donated: forward, backward and optimizer."""
 
-    def __init__(self, workload: Workload, contender: Contender) -> None:
+    def __init__(self, workload: Workload, contender: Contender, pool: Executor) -> None:
         self.adam, self.scaled = workload.optimizer == "adamw", contender.scaled
         optimizer = optax.adamw(1e-4) if self.adam else optax.sgd(0.01, momentum=0.9)
         self.optimizer = amp.loss_scaled(optimizer) if self.scaled else optimizer
@@ -92,16 +93,19 @@ class Trainer:
 
         began, (params, *batch) = time.perf_counter(), workload.shapes()
         state = jax.eval_shape(self.optimizer.init, params)
-        self.lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *batch)
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *batch)
         self.compile_seconds = time.perf_counter() - began
+        self.compiling = pool.submit(self._compile, lowered)
 
-    def compile(self) -> None:
+    def _compile(self, lowered: Any) -> Any:
         began = time.perf_counter()
-        self.compiled = self.lowered.compile()
+        compiled = lowered.compile()
         self.compile_seconds += time.perf_counter() - began
+        return compiled
 
     def start(self, params: Params, batch: tuple[np.ndarray, ...]) -> tuple[float, Params]:
         """The first loss and gradient. The gradient is read from the momentum of the very step we time."""
+        self.compiled = self.compiling.result()
         self.params, self.batch = jax.device_put((params, batch))
         self.state = self.optimizer.init(self.params)
         for _ in range(40):
@@ -144,15 +148,13 @@ def gradient_error(got: Params, wanted: Params) -> float:
     return norm(got[name] - wanted[name] for name in wanted) / norm(wanted.values())
 
 
-def trainers_for(name: str, workload: Workload, chosen: Sequence[str], jobs: int) -> dict[str, Any]:
+def trainers_for(name: str, workload: Workload, chosen: Sequence[str], pool: Executor) -> dict[str, Any]:
     trainers: dict[str, Any] = {
-        label: Trainer(workload, contender)
+        label: Trainer(workload, contender, pool)
         for label, contender in JAX_CONTENDERS.items()
         if label == "fp32" or (label in chosen and name in contender.workloads)
     }
-    with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(Trainer.compile, trainers.values()))
-    for label in TORCH_CONTENDERS.keys() & set(chosen):
+    for label in filter(chosen.__contains__, TORCH_CONTENDERS if name in MAIN else ()):
         import pytorch
 
         loss = functools.partial(workload.loss, pytorch)
@@ -160,9 +162,11 @@ def trainers_for(name: str, workload: Workload, chosen: Sequence[str], jobs: int
     return trainers
 
 
-def measure(workload: Workload, trainers: dict[str, Any], groups: int) -> list[dict[str, Any]]:
+def measure(
+    workload: Workload, params: Params, trainers: dict[str, Any], groups: int
+) -> list[dict[str, Any]]:
     """One row for each trainer. The first is the reference."""
-    params, batch, rows, reference = workload.params(), workload.batch(), [], None
+    batch, rows, reference = workload.batch(), [], None
     for label, trainer in trainers.items():
         began = time.perf_counter()
         loss, grads = trainer.start(params, batch)
@@ -174,6 +178,7 @@ def measure(workload: Workload, trainers: dict[str, Any], groups: int) -> list[d
         row = {"contender": label, "ms": milliseconds(trainer, groups) if right else None}
         row |= {"GiB": trainer.finish() / 2**30, "compile s": compile_seconds}
         rows.append(row | {"loss error": errors[0], "gradient error": errors[1]})
+        print(f"{label}: {row['ms'] or math.nan:.2f} ms, {row['GiB']:.2f} GiB", file=sys.stderr)
     return rows
 
 
@@ -190,9 +195,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "workloads", nargs="*", default=["gpt2", "resnet50", "unet"], help=", ".join(WORKLOADS)
-    )
+    parser.add_argument("workloads", nargs="*", default=MAIN, help=", ".join(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=labels, default=labels, help="fp32 always runs")
     parser.add_argument("--jobs", type=int, default=1, help="JAX steps to compile at once (default: 1)")
     parser.add_argument("--tiny", action="store_true", help="small sizes, whose times mean nothing")
@@ -209,12 +212,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = [label for label in args.only if not label.startswith(missing)]
     if chosen != args.only:
         print(f"Left out, as not installed: {', '.join(missing)}", file=sys.stderr)
-    results = {}
-    for name in args.workloads:
-        print(f"Compiling {name}...", file=sys.stderr)
-        workload = (TINY if args.tiny else WORKLOADS)[name]
-        trainers = trainers_for(name, workload, chosen, args.jobs)
-        results[name] = measure(workload, trainers, groups=1 if args.tiny else 9)
+    sizes, results = TINY if args.tiny else WORKLOADS, {}
+    print("Compiling...", file=sys.stderr)
+    with ThreadPoolExecutor(args.jobs) as pool:  # Nothing is timed until all is compiled.
+        params = {name: pool.submit(sizes[name].params) for name in args.workloads}
+        trainers = {name: trainers_for(name, sizes[name], chosen, pool) for name in args.workloads}
+    for name in params:
+        results[name] = measure(sizes[name], params[name].result(), trainers[name], 1 if args.tiny else 5)
         Console(width=100).print(table(f"{name} on {jax.devices()[0].device_kind}", results[name]))
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))
