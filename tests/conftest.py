@@ -1,5 +1,13 @@
-"""Four virtual CPU devices, which sharding tests reach through `jax.devices("cpu")` on any machine."""
+"""The same footing on any machine."""
+
+import os
 
 import jax
 
+# Sharding tests reach these through `jax.devices("cpu")`.
 jax.config.update("jax_num_cpu_devices", 4)
+
+# fp32 is the tests' reference, but a GPU's default is TF32, which is no finer than fp16. Asking JAX for
+# more would change the graphs under test, so NVIDIA's libraries are told, and made to run every matmul.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_triton_gemm=false"

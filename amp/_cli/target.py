@@ -151,7 +151,7 @@ def _find(target: str) -> Any:
     location, _, path = target.rpartition(":")
     if not location or not path:
         raise mistake(f"The target {target!r} has no ':name'.", "write file.py:name or module:name.")
-    if "" not in sys.path:
+    if sys.path[:1] != [""]:
         sys.path.insert(0, "")
     is_file = location.endswith(".py") or "/" in location or "\\" in location
     found: Any = _run_file(Path(location).expanduser()) if is_file else _import(location)
