@@ -170,11 +170,8 @@ class Bench:
     def _both_ways(
         self, graph: Graph, twins: Twins, arguments: Sequence[Any], cotangents: Sequence[Any], *, harm: bool
     ) -> list[Any]:
-        """The compared outputs, then the gradients.
-
-        Values are tapped in a pass of their own, which XLA merges with the other. Differentiation would
-        hide some (inside a custom rule) and repeat others (inside a checkpoint).
-        """
+        """The compared outputs, then the gradients."""
+        outermost = set(graph.nodes)
 
         def operand_spots(node: Node, kind: str) -> list[tuple[int, Spot]]:
             if node.op == CAST or node.origin not in self._readers:
@@ -189,8 +186,7 @@ class Bench:
             spots = ((i, twins.results.get(value)) for i, value in enumerate(node.outputs))
             return [(i, spot) for i, spot in spots if spot in self._watched and _tappable(spot)]
 
-        def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
-            results: list[Any] = run(node, operands)
+        def tap_values(node: Node, operands: list[Any], results: list[Any]) -> list[Any]:
             for i, spot in operand_spots(node, "value"):
                 # A weight's only error is its rounding, which the fp32 run has seen.
                 if harm or not self.pasts[self._readers[node.origin].inputs[i]].weights:
@@ -201,28 +197,40 @@ class Bench:
                 tap(side_taken(node, operands, results), ("side", node.origin))
             return results
 
-        def backward(node: Node, operands: list[Any], run: Any) -> list[Any]:
+        def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            return tap_values(node, operands, run(node, operands))
+
+        def both(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            fixed = _undifferentiated(operands, node.inputs) if node in outermost else None
             for i, spot in operand_spots(node, "gradient"):
                 operands[i] = tap_gradient(operands[i], ("gradient", spot), harm=harm)
             results: list[Any] = run(node, operands)
+            if fixed is not None:
+                with watching(forward):
+                    # A body runs once more. Differentiation would hide some of its values (inside a custom
+                    # rule) and repeat others (inside a checkpoint).
+                    if node.bodies and not any(isinstance(x, jax.Ref) for x in fixed):
+                        run(node, fixed)
+                    tap_values(node, fixed, _undifferentiated(results, node.outputs))
             for i, value in result_spots(node):
                 results[i] = tap_gradient(
                     results[i], ("gradient", value), harm=harm and value in self._harmed
                 )
             return results
 
-        def of_varied(*varied: Any) -> list[Any]:
+        def of_varied(*varied: Any) -> tuple[list[Any], list[Any]]:
             given = dict(enumerate(arguments)) | dict(zip(self.varied, varied, strict=True))
             outputs = evaluate(graph, *given.values())
-            return [outputs[i] for i in self.subject.differentiated]
+            return [outputs[i] for i in self.subject.differentiated], [outputs[i] for i in self.compared]
 
-        with watching(forward):
-            outputs = evaluate(graph, *arguments)
-        gradients = ()
-        if self.varied:
-            with watching(backward):
-                gradients = jax.vjp(of_varied, *(arguments[i] for i in self.varied))[1](list(cotangents))
-        return [*(jnp.asarray(outputs[i]) for i in self.compared), *gradients]
+        with watching(both if self.varied else forward):
+            _, pull, outputs = jax.vjp(of_varied, *(arguments[i] for i in self.varied), has_aux=True)
+            return [*map(jnp.asarray, outputs), *pull(list(cotangents))]
+
+
+def _undifferentiated(arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+    pairs = zip(arrays, values, strict=True)
+    return [jax.lax.stop_gradient(x) if is_inexact(v) and not isinstance(x, jax.Ref) else x for x, v in pairs]
 
 
 def _tappable(value: Value) -> bool:

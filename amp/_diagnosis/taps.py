@@ -26,10 +26,11 @@ from .stats import BUCKETS, Stats, Summary, folded, merged, nothing, summarise, 
 
 # Arrays are padded to a multiple of this, so that all small ones can share a batch.
 _SMALL = 4096
-# The most elements that wait for a batch to fill.
-_BATCH = 1 << 21
-# Copying a larger array into a batch would cost more than it saves.
-_LARGE = 1 << 17
+# A batch holds this part of a graph's tapped elements, which bounds both compile time and waiting memory.
+_BATCHES = 64
+_SMALLEST_BATCH = 1 << 21
+# Fewer arrays than this are not worth copying into a batch.
+_FEWEST = 12
 _SALT_STEP = np.uint32(0x68E31DA5)
 
 # The tap itself. Linear in its first operand; a second one is the value whose gradient the first is.
@@ -95,13 +96,14 @@ def _batches(graph: Graph) -> list[list[Node]]:
     """Taps that are summarised together, since compiling a reduction can take longer than running it."""
     batches: list[list[Node]] = []
     filling: dict[tuple[int, int], list[Node]] = {}
-    for node in graph.nodes:
-        if node.primitive is _TAP:
-            kind = (length := _length(_size(node)), len(node.inputs))
-            if kind not in filling or length > _LARGE or (len(filling[kind]) + 1) * length > _BATCH:
-                filling[kind] = []
-                batches.append(filling[kind])
-            filling[kind].append(node)
+    lengths = {node: _length(_size(node)) for node in graph.nodes if node.primitive is _TAP}
+    room = max(_SMALLEST_BATCH, sum(lengths.values()) // _BATCHES)
+    for node, length in lengths.items():
+        kind, most = (length, len(node.inputs)), room // length
+        if kind not in filling or most < _FEWEST or len(filling[kind]) == most:
+            filling[kind] = []
+            batches.append(filling[kind])
+        filling[kind].append(node)
     return batches
 
 

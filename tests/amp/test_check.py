@@ -111,8 +111,8 @@ def test_gradients_are_judged_at_a_usable_loss_scale():
     assert amp.check(loss, *args, dtype="float16", loss_scale=low).ok
     assert amp.check(loss, *args, dtype="float16", loss_scale=high).ok
 
-    unscaled = amp.check(loss, *args, dtype="float16", loss_scale=1)
-    assert unscaled.culprit.problem == "underflow"
+    too_low = amp.check(loss, *args, dtype="float16", loss_scale=low / 256)
+    assert too_low.culprit.problem == "underflow"
     assert amp.check(loss, *args, dtype="float16", loss_scale=2 * high).culprit.problem == "overflow"
 
 
