@@ -29,6 +29,10 @@ class _Watch:
         concrete = isinstance(stuck_steps, jax.Array) and not isinstance(stuck_steps, jax.core.Tracer)
         if not concrete or stuck_steps.dtype != jnp.int32 or stuck_steps.is_deleted() or not stuck_steps.size:
             return
+        with jax.transfer_guard_device_to_host("allow"):
+            self._poll(stuck_steps)
+
+    def _poll(self, stuck_steps: jax.Array) -> None:
         if (earlier := self._on_its_way) is not None:
             if not earlier.is_ready():
                 return

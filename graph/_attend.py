@@ -21,6 +21,8 @@ from ._wide import multiply
 
 # A score this low has no weight beside an ordinary one. BERT's masks use the value.
 MASKED = -1e4
+# The lowest bias that the kernel is given. It fits float16.
+_HIDDEN = -3e4
 # An fp32 offset beyond this starts to round the scores that are added to it.
 _ABSORBING = 1e3
 
@@ -62,7 +64,7 @@ def attend(
         offset = jnp.broadcast_to(offset, (*offset.shape[:2], query.shape[1], key.shape[1]))
         peak = lax.stop_gradient(offset.max(-1, keepdims=True))
         if biased:
-            bias = jnp.maximum(offset - peak, 3 * MASKED).astype(query.dtype)
+            bias = jnp.maximum(offset - peak, _HIDDEN).astype(query.dtype)
             result = lax.cond(
                 jnp.all(jnp.abs(peak) < _ABSORBING),
                 lambda: kernel(query, key, value, bias),
@@ -106,7 +108,13 @@ def _formula(
 
 def _cudnn(query: Array, key: Array, value: Array, *extra: Array, causal: bool, scale: float) -> Array:
     """Leading axes join the batch here, because JAX's own vmap rule fails on a broadcast mask."""
-    leading = query.shape[:-3]
+    leading, queries, keys = query.shape[:-3], query.shape[-3], key.shape[-3]
+    if queries % 2 or keys % 2:  # JAX refuses the gradient of odd lengths.
+        if keys % 2 and not (causal or extra):
+            extra = (jnp.ones((1, 1, queries, keys), bool),)
+        arrays = (_even(x, -3, 0) for x in (query, key, value))
+        masks = (_even(_even(x, -2, x.dtype == bool), -1, 0 if x.dtype == bool else _HIDDEN) for x in extra)
+        return _cudnn(*arrays, *masks, causal=causal, scale=scale)[..., :queries, :, :]
 
     def joined(x: Array) -> Array:
         return jnp.broadcast_to(x, (*leading, *x.shape[-3:])).reshape(-1, *x.shape[-3:])
@@ -118,7 +126,12 @@ def _cudnn(query: Array, key: Array, value: Array, *extra: Array, causal: bool, 
     return jnp.reshape(result, query.shape)
 
 
-def why_not_cudnn(sizes: Sizes, *, masked: bool) -> str | None:
+def _even(x: Array, axis: int, fill: float) -> Array:
+    extra = [(0, x.shape[axis] % 2 if d == x.ndim + axis else 0, 0) for d in range(x.ndim)]
+    return lax.pad(x, np.array(fill, x.dtype), extra)
+
+
+def why_not_cudnn(sizes: Sizes) -> str | None:
     """What keeps half attention of these sizes from the kernel on the default device."""
     if not all(isinstance(size, int) for size in sizes):
         return "its sizes are symbolic"
@@ -126,8 +139,6 @@ def why_not_cudnn(sizes: Sizes, *, masked: bool) -> str | None:
         return f"cuDNN needs one head size that is a multiple of 8, not {sizes.head} and {sizes.value_head}"
     if min(sizes.queries, sizes.keys) < 2:
         return "it has a single query or key"
-    if masked and (sizes.queries % 2 or sizes.keys % 2):
-        return f"cuDNN needs even lengths with a mask or bias, not {sizes.queries} and {sizes.keys}"
     if _compat.cuda_capability() < (8, 0):
         return f"cuDNN needs an NVIDIA GPU from Ampere on, and this runs on {_compat.device_kind()}"
     return _refusal(sizes.head)

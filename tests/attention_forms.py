@@ -87,7 +87,7 @@ def in_a_scan(arrays, lengths):
 def library(kv_heads=HEADS, keys=LENGTH, attend=jax.nn.dot_product_attention, **options):
     def form(arrays, lengths):
         q, k, v, bias = arrays
-        given = {"bias": bias[None], "mask": padding(lengths), "key_value_seq_lengths": lengths}
+        given = {"bias": bias[None], "mask": padding(lengths, k.shape[1]), "key_value_seq_lengths": lengths}
         named = {name: given[name] if value is ... else value for name, value in options.items()}
         return attend(q, k[:, :keys, :kv_heads], v[:, :keys, :kv_heads], **named)
 

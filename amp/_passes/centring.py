@@ -51,7 +51,8 @@ def _weight_side(node: Node, pasts: Pasts) -> int | None:
     if dimensions is None or {value.dtype for value in (*node.inputs, *node.outputs)} != {FLOAT32}:
         return None
     contracted, batch = dimensions
-    for side in (1, 0):
+    # A vmapped `weight @ x` has its weight on the left, and sums over the last axis of both.
+    for side in (1, 0) if contracted[1] == (len(node.inputs[1].shape) - 1,) else (1,):
         weight = node.inputs[side]
         if (
             len(weight.shape) == 2

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_forms import FORMS, NEAR_MISSES, arguments, causal, padded, spelled
+from attention_forms import FORMS, NEAR_MISSES, arguments, causal, library, padded, spelled
 from mixed import TOLERANCE, compiled, distance, with_gradient
 from stock_models import stock_model
 
@@ -22,6 +22,7 @@ def kernel(monkeypatch):
     real = jax.nn.dot_product_attention
 
     def stand_in(*arrays, implementation=None, **options):
+        assert not implementation or not any(x.shape[1] % 2 for x in arrays)
         wide = [x.astype(jnp.float32) for x in arrays] if implementation else arrays
         return real(*wide, **options).astype(arrays[0].dtype)
 
@@ -74,20 +75,30 @@ def test_a_near_miss_is_left_alone_with_its_reason(name):
     assert not made and phrase in detail
 
 
-@pytest.mark.parametrize(("sizes", "phrase"), [({"size": 12}, "multiple of 8"), ({"length": 15}, "even")])
-def test_sizes_that_cudnn_refuses(sizes, phrase):
-    form, args = spelled(padded), arguments(**sizes)
+def test_a_head_size_that_cudnn_refuses():
+    form, args = spelled(padded), arguments(size=12)
     mixed = amp.autocast(form, dtype="float16")
     ((made, detail),) = outcomes(mixed, *args)
-    assert not made and phrase in detail
+    assert not made and "multiple of 8" in detail
     assert error(with_gradient, mixed, form, *args) < TOLERANCE["float16"]
 
 
-@pytest.mark.parametrize("length", [2, 15])
-def test_short_and_odd_lengths_need_no_padding(length):
-    form, args = spelled(causal), arguments(length)
-    assert [made for made, _ in outcomes(amp.autocast(form), *args)] == [True]
-    assert error(with_gradient, amp.autocast(form), form, *args) < TOLERANCE["bfloat16"]
+@pytest.mark.parametrize(
+    ("form", "length"),
+    [
+        (spelled(causal), 2),
+        *(
+            (form, 15)
+            for form in (spelled(), spelled(causal), spelled(padded), FORMS["bias, then a scale"][0])
+        ),
+        (library(keys=9), 16),
+        (library(keys=10), 15),
+    ],
+)
+def test_short_and_odd_lengths_are_fused(form, length):
+    mixed, args = amp.autocast(form, dtype="float16"), arguments(length)
+    assert [made for made, _ in outcomes(mixed, *args)] == [True]
+    assert error(with_gradient, mixed, form, *args) < TOLERANCE["float16"]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 4), (2, 1), (2, 4)])

@@ -75,7 +75,7 @@ def progress(model, optimizer, *batch, weights=jnp.float32):
     for _ in range(200):
         params, state, opt_state, loss = step(params, state, opt_state, *batch)
         losses.append(loss)
-    return float(losses[-1] / losses[0])
+    return float(losses[-1]) / float(losses[0])
 
 
 def test_small_gradients_stall_without_loss_scaling():

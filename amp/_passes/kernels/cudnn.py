@@ -11,11 +11,10 @@ from ..fusion.sketch import Sketches
 def cudnn_attention(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | None:
     if node.op != "attention" or node.call is None or node.decision is None:
         return None
-    query, key, value, *extras = node.inputs
+    query, key, value, *_masks = node.inputs
     sizes = node.attrs.get("sizes") or Sizes(query.shape[1], key.shape[1], query.shape[3], value.shape[3])
-    masked = bool(extras) or (node.attrs["causal"] and sizes.queries != sizes.keys)
     if query.dtype in HALF_TYPES:
-        refusal = why_not_cudnn(sizes, masked=masked)
+        refusal = why_not_cudnn(sizes)
     else:
         refusal = f"it stays in fp32: {node.decision.reason}"
     if refusal is not None:
