@@ -13,8 +13,8 @@ import numpy as np
 Params = dict[str, Any]
 
 # bf16 rounds by 2^-8. Through smooth layers the gradient's error is a few times that. A ReLU also flips
-# that share of its units, so through 50 of them it is about sqrt(50 * 2^-8), whoever does the rounding.
-_SMOOTH, _KINKED = 0.05, 0.45
+# that share of its units, which makes the error a few times its square root, whoever does the rounding.
+_SMOOTH, _KINKED = 0.05, 0.15
 
 
 class Weights(dict[str, Any]):
