@@ -123,6 +123,16 @@ def test_persistent_overflow_at_the_floor_is_reported_once_and_never_applied(opt
     assert states[-1].total_skipped == steps.count("x")
 
 
+def test_looking_at_an_older_state_does_not_repeat_the_warning():
+    opt = amp.loss_scaled(SGD, dynamic=False)
+    state, update = opt.init(PARAMS), jax.jit(opt.update)
+    with pytest.warns(RuntimeWarning, match="lowest loss scale") as caught:
+        for _ in range(10):
+            older, (_, state) = state, jax.block_until_ready(update(grads_of(np.nan), state))
+            amp.scaler_state(older)
+    assert len(caught) == 1
+
+
 def test_a_step_never_makes_the_host_wait():
     opt = amp.loss_scaled(SGD)
     program = jax.make_jaxpr(opt.update)(grads_of(1.0), opt.init(PARAMS))
