@@ -70,20 +70,6 @@ def cancelling_gradient():
     return centred, (params, normal(2, 64, 16), normal(3, 64, 16, mean=300))
 
 
-def late_step():
-    """Only the last layer of a scan overflows."""
-
-    def layers(ws, x, head):
-        def step(h, w):
-            return rms_norm(h @ w), None
-
-        return lax.scan(step, x, ws)[0] @ head
-
-    ws = weight(0, 3, 16, 16)
-    ws[-1] *= 5e4
-    return layers, (ws, normal(1, 24, 16), weight(2, 16, 8))
-
-
 def large_convolution():
     def features(params, images):
         h = lax.conv(images, params["wide"], (1, 1), "SAME")

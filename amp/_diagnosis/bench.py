@@ -209,7 +209,7 @@ class Bench:
                 with watching(forward):
                     # A body runs once more. Differentiation would hide some of its values (inside a custom
                     # rule) and repeat others (inside a checkpoint).
-                    if node.bodies and not any(isinstance(x, jax.Ref) for x in fixed):
+                    if node.bodies and not _takes_ref(node):
                         run(node, fixed)
                     tap_values(node, fixed, _undifferentiated(results, node.outputs))
             for i, value in result_spots(node):
@@ -226,6 +226,11 @@ class Bench:
         with watching(both if self.varied else forward):
             _, pull, outputs = jax.vjp(of_varied, *(arguments[i] for i in self.varied), has_aux=True)
             return [*map(jnp.asarray, outputs), *pull(list(cotangents))]
+
+
+def _takes_ref(node: Node) -> bool:
+    """Such a body may write, so it cannot run twice."""
+    return any(isinstance(value.aval, jax.ref.AbstractRef) for value in node.inputs)
 
 
 def _undifferentiated(arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:

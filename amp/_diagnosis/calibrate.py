@@ -31,6 +31,8 @@ from .subject import fingerprint, subject_of, unwrap, with_parameters
 # Each round compiles one program for each batch shape.
 _GUIDED_ROUNDS = 5
 _SECOND_THOUGHTS = 3
+# A gradient that a few directions dominate can look accurate under one cotangent by luck.
+_COTANGENTS = 3
 
 
 class CalibrateOptions(CheckOptions, total=False):
@@ -119,10 +121,12 @@ def _made_accurate(policy: Policy, batches: list[_Batch], settings: Settings, tr
 
     def failure(candidate: Policy, step: str) -> Examination | None:
         for batch in track(step, list(batches)):
-            found = examine(batch.bench, candidate, batch.arguments, settings, cautious=True)
-            if not found.ok:
-                batches.sort(key=lambda other: other is not batch)  # The likeliest to fail again.
-                return found
+            for draw in range(1 if batch.bench.subject.has_loss else _COTANGENTS):
+                seeded = settings._replace(seed=settings.seed + draw)
+                found = examine(batch.bench, candidate, batch.arguments, seeded, cautious=True)
+                if not found.ok:
+                    batches.sort(key=lambda other: other is not batch)  # The likeliest to fail again.
+                    return found
         return None
 
     in_range, rounds = policy, 0

@@ -274,7 +274,10 @@ def _notes(found: Examination) -> list[str]:
     if idle := sum(
         ("value", node.outputs[0]) not in found.fp32 for node in products if node.outputs[0].castable
     ):
-        notes.append(f"{idle} of {len(products)} products did not run on these inputs, and were not checked.")
+        notes.append(
+            f"{idle} of {len(products)} products did not run, or ran in a body that takes a jax.Ref, "
+            "and so were not measured."
+        )
     return notes
 
 

@@ -114,14 +114,17 @@ def subject_of(callee: Callee, args: Sequence[Any], seed: int) -> Subject:
     if any(isinstance(v, Constant) and not v.known for node in graph.nodes for v in node.inputs):
         fix = "call it outside jit, grad and vmap, on a function that holds no mutable reference."
         raise TypeError(explain("The function closes over a tracer or a jax.Ref.", fix))
-    if isinstance(callee.fn, Model):  # The result, then the new state.
+    if "(nnx)" in trees:
+        paths = [tuple(path[1].split("/")) for path in paths]
+    stateful = isinstance(callee.fn, Model) or "(nnx)" in trees
+    if stateful:  # The result, then the new state.
         paths = [path[1:] if path[0] == "0" else ("state", *path[1:]) for path in paths]
     return Subject(
         graph,
         traced.arguments,
         tuple("params" if i < parameters else v.name.split("/")[0] for i, v in enumerate(graph.inputs)),
         tuple("/".join(("output", *path)) for path in paths),
-        _differentiated(graph.outputs, paths, skipped="state" if isinstance(callee.fn, Model) else None),
+        _differentiated(graph.outputs, paths, skipped="state" if stateful else None),
         frozenset(trees),
         nested,
     )

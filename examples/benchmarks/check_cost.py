@@ -44,7 +44,7 @@ def measure(name: str, run: Callable[[], Any], weight_bytes: int) -> np.ndarray:
     walls, cpus, growths = zip(*rows, strict=True)
     cost = np.array([statistics.median(walls), statistics.median(cpus), weight_bytes + max(growths)])
     print(
-        f"{name:9}  first {first:5.1f} s  then {cost[0]:.2f} s, {cost[1]:.2f} CPU s, {cost[2] / 2**20:.0f} MiB"
+        f"{name:9}  first {first:.0f} s, then {cost[0]:.2f} s, {cost[1]:.2f} CPU s, {cost[2] / 2**20:.0f} MiB"
     )
     return cost
 

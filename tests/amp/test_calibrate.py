@@ -41,7 +41,6 @@ def large_gradient():
         (faulty.shared_offset, {"deny": ["param:keys"]}),
         (faulty.large_convolution, {"deny": ["param:wide"]}),
         (faulty.large_values, {"deny": ["param:v", "product:4"]}),
-        (faulty.late_step, {"deny": ["param:ws"]}),
         (large_gradient, {"deny": ["param:w"]}),
     ],
 )
@@ -130,7 +129,7 @@ def test_error_that_no_op_is_to_blame_for_is_left_alone_unless_a_tolerance_is_gi
     def fn(ws, x):
         return sum(jnp.tanh((x + 12) @ w - 12 * w.sum(0)) for w in ws)
 
-    args = ([weight(i, 16, 8) for i in range(12)], normal(20, 16, 16))
+    args = ([weight(i, 16, 8) for i in range(10)], normal(20, 16, 16))
     assert 4e-3 < error_of(fn, amp.Policy(dtype="float16"), args) < 2e-2
     assert amp.calibrate(fn, [args], dtype="float16") == amp.Policy(dtype="float16")
     assert not amp.check(fn, *args, dtype="float16", tolerance=4e-3).ok

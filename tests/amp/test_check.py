@@ -196,10 +196,8 @@ def test_a_healthy_model_passes_though_its_relus_flip():
 def test_a_model_takes_given_parameters():
     params, state = jax.jit(net.init)(jax.random.key(0), *BATCH)
     params["first/weight"] = np.asarray(params["first/weight"]) * 4e4
-    for report in (
-        amp.check(net, *BATCH, params=params, state=state),
-        amp.check(net.apply, params, state, *BATCH),
-    ):
+    given = amp.check(net, *BATCH, params=params, state=state)
+    for report in (given, amp.check(net.apply, params, state, *BATCH)):
         assert (report.culprit.scope, report.culprit.selector) == ("first", "param:first/weight")
 
 
