@@ -60,12 +60,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _files_read(arguments: argparse.Namespace) -> list[str]:
+    """Whatever may name a file, but for the policy that `calibrate` is asked to update."""
+    given = vars(arguments)
+    texts = [*(given.get("input") or ()), *(text for batch in given.get("batch") or () for text in batch)]
+    texts += [
+        given.get(name) or "" for name in ("params", "state", *(() if "batch" in given else ("policy",)))
+    ]
+    return [(given.get("target") or "").rpartition(":")[0], *texts, *(t.partition("=")[2] for t in texts)]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         if "target" in arguments:
             arguments.target = options.find_target(arguments)
-        check_writable(arguments.output)
+        check_writable(arguments.output, _files_read(arguments))
         with results_only():
             return int(arguments.run(arguments))
     except KeyboardInterrupt:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .errors import mistake
 from .options import policy_of
-from .output import emit
+from .output import emit, format_for
 
 HELP = "find the op that breaks in half precision, on real inputs"
 EXAMPLES = """\
@@ -18,6 +18,7 @@ examples:
 
 The exit code is 1 if the check fails.
 """
+_FORMATS = ("table", "json", "html")
 _SETTINGS = ("tolerance", "headroom", "loss_scale", "seed")
 
 
@@ -38,7 +39,7 @@ def add_settings(parser: argparse.ArgumentParser, headroom: str) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=("table", "json", "html"), default="table")
+    parser.add_argument("-f", "--format", choices=_FORMATS, help="default: by the suffix of -o, else table")
     add_settings(parser, "warn of values within")
 
 
@@ -88,6 +89,7 @@ def _by_path(file: str | None, flag: str) -> dict[str, Any] | None:
 def run(arguments: argparse.Namespace) -> int:
     from .._diagnosis.check import check
 
+    name = format_for(arguments.output, arguments.format, _FORMATS)
     fn, args = real_call(arguments.target, arguments.input)
     report = check(fn, *args, **options_of(arguments, fn))
     on_screen = arguments.output is None and sys.__stdout__ is not None and sys.__stdout__.isatty()
@@ -97,5 +99,5 @@ def run(arguments: argparse.Namespace) -> int:
         "json": report.to_json,
         "html": report.to_html,
     }
-    emit(formats[arguments.format](), arguments.output)
+    emit(formats[name](), arguments.output)
     return 0 if report.ok else 1

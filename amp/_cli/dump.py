@@ -1,9 +1,9 @@
 """`ampgraph dump`."""
 
 import argparse
-from pathlib import Path
 
 from .errors import mistake
+from .output import format_for
 
 HELP = "show what runs in which precision, and why"
 EXAMPLES = """\
@@ -17,10 +17,6 @@ examples:
 """
 
 _FORMATS = ("table", "text", "diff", "stablehlo", "json", "dot", "svg", "html")
-_BY_SUFFIX = {
-    **{f".{name}": name for name in ("diff", "json", "dot", "svg", "html")},
-    **{".htm": "html", ".gv": "dot", ".mlir": "stablehlo"},
-}
 # The formats that each flag has a meaning in.
 _FORMATS_OF = {
     "by": ("table",),
@@ -54,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name = arguments.format or _BY_SUFFIX.get(Path(arguments.output or "").suffix.lower(), "table")
+    name = format_for(arguments.output, arguments.format, _FORMATS)
     for flag, formats in _FORMATS_OF.items():
         if getattr(arguments, flag) is not None and name not in formats:
             raise mistake(

@@ -9,7 +9,7 @@ from ..lists._errors import did_you_mean
 from ..lists._lists import ALIASES, CONTROL_FLOW, OP_NAMES, UNKNOWN
 from .errors import mistake
 from .options import policy_of
-from .output import emit
+from .output import emit, format_for
 
 HELP = "print the op lists in force, with their reasons"
 EXAMPLES = """\
@@ -19,6 +19,7 @@ examples:
   ampgraph lists --policy policy.toml --format json
 """
 
+_FORMATS = ("table", "json")
 _MEANINGS = {
     "allow": "half operands, fp32 accumulation",
     "wide": "half operands, fp32 result",
@@ -31,7 +32,7 @@ _MEANINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="show only these ops")
-    parser.add_argument("-f", "--format", choices=("table", "json"), default="table")
+    parser.add_argument("-f", "--format", choices=_FORMATS, help="default: by the suffix of -o, else table")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise mistake(f"Unknown op {op!r}.{did_you_mean(op, OP_NAMES)}", fix)
     policy = policy_of(arguments)
     entries = _entries(policy, set(arguments.ops))
-    if arguments.format == "json":
+    if format_for(arguments.output, arguments.format, _FORMATS) == "json":
         head = {"schema": "ampgraph.lists", "version": 1, "dtype": policy.dtype, "level": policy.level}
         emit(json.dumps({**head, "families": entries}, indent=2), arguments.output)
         return 0

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import re
 from typing import Any
 
@@ -61,6 +62,9 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
 def policy_of(arguments: argparse.Namespace, fn: Any = None) -> Policy:
     """The flags, over the policy file, or else over the policy that `fn` was decorated with."""
     own = getattr(fn, "policy", None)
+    if arguments.policy and not os.path.exists(arguments.policy):
+        fix = "check the path; `ampgraph calibrate -o FILE` writes one."
+        raise mistake(f"There is no policy file {arguments.policy!r}.", fix)
     base = Policy.load(arguments.policy) if arguments.policy else own if isinstance(own, Policy) else Policy()
     flags = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Policy)}
     changes: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}

@@ -7,12 +7,17 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TextIO
 
 from .errors import mistake
+
+_BY_SUFFIX = {
+    **{f".{name}": name for name in ("diff", "json", "dot", "svg", "html", "png", "pdf")},
+    **{".htm": "html", ".gv": "dot", ".mlir": "stablehlo"},
+}
 
 _RESULTS: ContextVar[TextIO | None] = ContextVar("results", default=None)
 _FILE_WIDTH = 120
@@ -54,10 +59,21 @@ def is_terminal(output: str | None) -> bool:
     return output in (None, "-") and (_RESULTS.get() or sys.stdout).isatty()
 
 
-def check_writable(output: str | None) -> None:
-    """Fail before the work, not after it."""
+def format_for(output: str | None, chosen: str | None, formats: Sequence[str]) -> str:
+    """The chosen format, or else the one that the output's suffix names, or else a table."""
+    suffix = Path(output or "").suffix.lower()
+    name = chosen or _BY_SUFFIX.get(suffix, "table")
+    if name not in formats:
+        raise mistake(f"This command cannot write a {suffix} file.", f"use --format {' or '.join(formats)}.")
+    return name
+
+
+def check_writable(output: str | None, sources: Iterable[str] = ()) -> None:
+    """Fail before the work, not after it. `sources` name the files that the command reads."""
     if not output or output == "-":
         return
+    if os.path.isfile(output) and any(os.path.isfile(s) and os.path.samefile(s, output) for s in sources):
+        raise mistake(f"The output {output!r} is a file that this command reads.", "give -o another name.")
     with _explaining(output):
         path = Path(output).resolve()
         if path.is_dir():

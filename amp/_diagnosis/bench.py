@@ -139,8 +139,8 @@ class Bench:
         def program(*given: Any) -> list[Any]:
             results = self._both_ways(graph, twins, given[:count], given[count:], harm=True)
             for slot, x in zip(self._slots(), results, strict=True):
-                masked = slot[0] == "output" and jnp.ndim(x) and not jnp.iscomplexobj(x)
-                x = jnp.where(x == -np.inf, 0, x) if masked else x  # Logits may be masked.
+                if slot[0] == "output" and not jnp.iscomplexobj(x):
+                    x = _without_fills(x, auxiliary=slot[1] not in self.subject.differentiated)
                 tap(_real(x), slot, *([given[weights[slot]]] if slot in weights else []))
             return results
 
@@ -256,3 +256,11 @@ def _last_arrays(graph: Graph, outputs: Sequence[int]) -> list[Value]:
             scalars.update(value for value in node.inputs if not value.shape)
             arrays += [value for value in node.inputs if value.shape]
     return arrays
+
+
+def _without_fills(x: Any, *, auxiliary: bool) -> Any:
+    """The fill of masked logits would dwarf their error, and a metric such as a best loss may be inf."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    if auxiliary:
+        x = jnp.where(jnp.isinf(wide), 0, x)
+    return jnp.where((wide <= -1e8) | (wide == -1e4), 0, x) if jnp.ndim(x) else x

@@ -261,3 +261,18 @@ def test_float8_products_get_their_own_tolerance():
     )
     assert small.ok and large.ok
     assert large.comparisons[0].error < large.comparisons[0].limit < small.comparisons[0].error
+
+
+def test_a_mask_does_not_hide_the_error_of_the_other_outputs():
+    def fn(w, x):
+        return jnp.where(jnp.arange(8) > 6, -1e9, x @ w - 1000 * w.sum(0))
+
+    assert not amp.check(fn, HEAD, normal(0, 24, 16, mean=1000), dtype="bfloat16").ok
+
+
+def test_an_infinite_metric_and_a_gradient_of_zero_are_healthy():
+    def fn(params, x):
+        loss = -jax.nn.log_softmax(x @ params["w"] + x @ params["shift"])[:, 0].mean()
+        return loss, {"best": jnp.minimum(loss, 0) + jnp.inf}
+
+    assert amp.check(fn, {"w": HEAD, "shift": normal(3, 16, 1)}, normal(0, 24, 16), dtype="float16").ok
