@@ -26,7 +26,8 @@ _FEWEST_ELEMENTS = 8
 _WEIGHT_SLACK = 10
 # A gradient this far below the whole can be fp32's own rounding of an exact zero, as for a key bias.
 _NOISE = 1e-5
-_FP32_ROUNDING = 2**-22
+# Such rounding mostly lands in this range. float16 flushes only gradients that are further below the rest.
+_FP32_ROUNDING = (2**-30, 2**-22)
 
 
 class Comparison(NamedTuple):
@@ -102,9 +103,8 @@ def compare(bench: Bench, fp32: Readings, mixed: Readings, tolerance: float) -> 
         for name, members, slack in parts:
             error, size = norms(("input", i) for i in members)
             few = sum(fp32["input", i].size for i in members) < _FEWEST_ELEMENTS
-            # A real gradient that is flushed is off by its own size at most. Noise is off by more.
-            margin = 1.05 if size <= _FP32_ROUNDING * whole else 2
-            if few or (size <= _NOISE * whole and error > margin * size):
+            rounding = _FP32_ROUNDING[0] * whole <= size <= _FP32_ROUNDING[1] * whole
+            if few or rounding or (size <= _NOISE * whole and error > 2 * size):
                 size = whole
             most = limit(max(behind[i] for i in members))
             yield Comparison("gradient", name, _ratio(error, size), max(most, min(slack * most, 0.9)))
