@@ -34,7 +34,11 @@ class Rewrite:
 
     @property
     def after(self) -> Graph:
-        return next(reversed(self.stages.values()))
+        return _latest(self.stages)
+
+
+def _latest(stages: dict[str, Graph]) -> Graph:
+    return next(reversed(stages.values()))
 
 
 def rewrite(graph: Graph, policy: Policy) -> Rewrite:
@@ -46,7 +50,7 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
     fusions: list[Fusion] = []
     if policy.fuse:
         stages["fuse"], fusions = fuse(graph, wishes)
-    stages["assign"] = assign(stages.get("fuse", graph), policy, wishes)
+    stages["assign"] = assign(_latest(stages), policy, wishes)
     if policy.fuse:
         stages["assign"], found = centre_heads(stages["assign"], pasts)
         fusions += found
@@ -55,9 +59,9 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
         stages["float8"], found = use_float8(stages["casts"], policy, wishes)
         fusions += found
     if policy.fuse:
-        stages["kernels"], found = choose_kernels(stages.get("float8", stages["casts"]), wishes)
+        stages["kernels"], found = choose_kernels(_latest(stages), wishes)
         fusions += found
-    stages["storage"] = choose_storage(next(reversed(stages.values())))
+    stages["storage"] = choose_storage(_latest(stages))
     warnings = [
         *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
         *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, wishes)),

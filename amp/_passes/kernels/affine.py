@@ -38,6 +38,7 @@ def folded_affine(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]
     folded = replace(
         last, op=call.name, inputs=inputs, attrs=attrs, primitive=None, call=call, decision=decision
     )
+    # The subtraction stays for its other readers. Listing it lets a `deny` on it stop the fold.
     return {node: (node,), last: (folded,)}, [
         Fusion("norm", last.origin, True, "its gradient takes two sums")
     ]
