@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ._passes import rewrite
-from ._passes.wishes import FULL_PRECISION, REWRITTEN
+from ._passes.precision.overrides import FULL_PRECISION, REWRITTEN
 from ._trace import Traced
 from .graph._lower import evaluate
 from .graph._source import caller

@@ -12,8 +12,8 @@ from jax import Array
 
 from ._stuck import WATCH
 from .graph._ir import HALF_TYPES
+from .graph._kernels.variance import is_sharded
 from .graph._source import explain
-from .graph._statistics import is_sharded
 
 T = TypeVar("T")
 

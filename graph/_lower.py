@@ -17,8 +17,8 @@ from jax.extend import source_info_util
 from . import _compat
 from ._import import select
 from ._ir import CAST, FLOAT32, HALF_TYPES, Constant, Graph, Node, Value, dtypes_of, is_inexact
+from ._kernels.wide import wide_product
 from ._recompute import Block, recomputing, steps_of
-from ._wide import wide_product
 
 # Called as `watcher(node, operands, run)` in place of `run(node, operands)`, in bodies too.
 Watcher = Callable[[Node, list[Any], Callable[[Node, list[Any]], list[Any]]], list[Any]]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from ..graph._ir import Graph, Node, Value
 from ..lists import family_of
-from .bench import Bench, Readings
+from .programs import Bench, Readings
 from .scales import gradient_peak, underflow
 from .sites import Site, Spot, find_parents
 from .stats import distance

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, Unpack
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from .._run import warn
 from ..graph._source import explain
 from ..lists import Policy
-from .bench import Bench
 from .blame import Fault, guiltiest
 from .examine import (
     CheckOptions,
@@ -25,6 +24,7 @@ from .examine import (
     read_options,
     require_policy,
 )
+from .programs import Bench
 from .repair import Names, cured, within_range
 from .subject import fingerprint, subject_of, unwrap, with_parameters
 

@@ -4,9 +4,9 @@ from typing import Any, Unpack
 
 from .._run import warn
 from ..graph import _compat
-from .bench import Bench
 from .examine import CheckOptions, examine, read_options, require_policy
 from .findings import CheckReport, report_of
+from .programs import Bench
 from .subject import fingerprint, subject_of, unwrap, with_parameters
 
 # The last check's programs, so that checking every thousandth training step compiles once.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from .._options import Options, policy_from
 from ..graph._source import explain
 from ..lists import Policy
-from .bench import Bench, Readings, Trial
 from .blame import Fault, first_nonfinite, gradient_overflows, imprecisions, overflows
+from .programs import Bench, Readings, Trial
 from .scales import best_scale, cautious_scale, usable, window
 from .subject import Callee, Subject
 from .verdict import Comparison, compare, default_tolerance

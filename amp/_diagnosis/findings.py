@@ -16,7 +16,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from .._passes import Rewrite
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from ..graph._ir import HALF_TYPES, Node, Origin
 from ..lists import Policy
 from . import wording

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from .._passes.uses import is_product
-from .._passes.wishes import find_wishes, numbered_products
+from .._passes.precision.overrides import find_wishes, numbered_products
+from .._passes.precision.uses import is_product
 from ..graph._ir import Graph, Node, Origin
 from ..lists import Policy
 from ..lists._lists import OP_NAMES
-from .bench import Bench, Readings
 from .blame import Fault, overflows
+from .programs import Bench, Readings
 
 
 def scope_of(node: Node) -> str:

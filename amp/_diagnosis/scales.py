@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from .bench import Readings
+from .programs import Readings
 from .sites import Site
 
 # The powers of two between the defaults of `amp.loss_scaled`.

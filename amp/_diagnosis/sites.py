@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._passes import Rewrite
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from ..graph._ir import CAST, FLOAT32, HALF_TYPES, Decision, Graph, Node, Origin, Value
 from ..graph._products import flops, runs
 from ..graph._wiring import carries, entries, exits

@@ -15,7 +15,7 @@ from .._autocast import Autocast
 from .._frameworks import guarding_state, pure_call
 from .._model import Model
 from .._options import check_callable
-from .._passes.wishes import REWRITTEN
+from .._passes.precision.overrides import REWRITTEN
 from .._run import _IN_FULL_PRECISION
 from .._trace import Traced, is_array, trace
 from ..graph._ir import Constant, Graph, Node, Value, is_inexact

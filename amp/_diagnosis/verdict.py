@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from ..graph._ir import Graph, Value
-from .bench import Bench, Readings, Slot
 from .kinks import is_choice
+from .programs import Bench, Readings, Slot
 from .sites import Site
 from .stats import distance
 

@@ -7,16 +7,16 @@ from ..graph._products import hides_products
 from ..lists import Policy
 from ..lists._lists import NUMERICAL_ROUTINES
 from ..lists._selector import parse
-from .assign import assign
-from .casts import insert_casts
-from .centring import centre_heads
-from .float8 import use_float8
-from .fusion import fuse
-from .fusion.edits import Fusion
+from .fuse import fuse
+from .fusions.float8 import use_float8
 from .kernels import choose_kernels
-from .past import find_pasts
-from .storage import choose_storage
-from .wishes import Wishes, find_wishes
+from .matching.edits import Fusion
+from .precision.assign import assign
+from .precision.casts import insert_casts
+from .precision.centring import centre_heads
+from .precision.overrides import Wishes, find_wishes
+from .precision.provenance import find_pasts
+from .recompute import choose_storage
 
 
 @dataclass(frozen=True)

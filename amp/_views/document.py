@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from .._passes import Rewrite
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from ..graph._ir import Constant, Graph, Node, Origin, Value
 from ..graph._products import flops
 from ..graph._text import constant_text, precision, recomputed, shown_attrs

@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from .._passes import Rewrite
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from ..graph._ir import Constant, Graph, Input, Node, Origin, Value
 from ..graph._products import flops
 from ..graph._text import attrs_text, constant_text, precision, printable, recomputed, type_text

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
-from .._passes.wishes import REWRITTEN
+from .._passes.precision.overrides import REWRITTEN
 from ..graph import _compat
 from ..graph._ir import Graph, Input, Node, Origin, Value
 from ..graph._source import is_user_file

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from .._passes import Rewrite
-from .._passes.uses import is_product
+from .._passes.precision.uses import is_product
 from ..graph._ir import CAST, HALF_TYPES, Graph, Node
 from ..graph._products import flops, runs
 from ..graph._text import is_float8

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from .._passes import Rewrite
-from .._passes.past import Pasts, find_pasts
-from .._passes.uses import is_product
-from .._passes.wishes import _selects, numbered_products
+from .._passes.precision.overrides import _selects, numbered_products
+from .._passes.precision.provenance import Pasts, find_pasts
+from .._passes.precision.uses import is_product
 from ..graph._ir import CAST, Node, Origin
 from ..graph._products import flops, runs
 from ..graph._text import precision

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._attend import attend
-from .._wide import with_result_sharding
+from .._kernels.attention.cudnn import attend
+from .._kernels.wide import with_result_sharding
 from . import _check
 from ._numeric import op, widen
 from ._sharding import axes_of, sharding_from

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._statistics import mean_and_squares, normalised
+from .._kernels.variance import mean_and_squares, normalised
 from . import _check
 from ._check import Ints
 from ._numeric import along, op, widen

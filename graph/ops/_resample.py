@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from .._pooling import max_pool
+from .._kernels.pooling import max_pool
 from . import _check, _window
 from ._check import Ints
 from ._numeric import along, op, widen

@@ -9,7 +9,8 @@ from mixed import TOLERANCE, compiled, distance, with_gradient
 from stock_models import stock_model
 
 import amp
-from amp.graph import _attend, _compat, verify
+from amp.graph import _compat, verify
+from amp.graph._kernels.attention import cudnn
 
 ON_GPU = _compat.cuda_capability() >= (8, 0)
 
@@ -28,7 +29,7 @@ def kernel(monkeypatch):
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(_compat, "cuda_capability", lambda: (9, 0))
-    monkeypatch.setattr(_attend, "_refusal", lambda head: None)
+    monkeypatch.setattr(cudnn, "_refusal", lambda head: None)
 
 
 def attentions(mixed, *args):

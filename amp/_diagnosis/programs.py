@@ -1,0 +1,266 @@
+"""The two programs: the fp32 graph and the rewritten one, forward and backward, with their taps.
+
+They run one after the other. All that passes between them is the fp32 outputs and gradients.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._passes import Rewrite, rewrite
+from .._passes.precision.provenance import find_pasts
+from .._passes.precision.uses import is_product
+from ..graph._ir import CAST, Graph, Node, Origin, Value, is_inexact
+from ..graph._lower import evaluate, watching
+from ..lists import Policy
+from .kinks import find_kinks, side_taken
+from .sites import VIEWS, Site, Spot, Twins, find_sites, find_twins
+from .stats import Stats
+from .subject import Subject
+from .taps import harvested, tap, tap_gradient
+
+# "output" and "input" slots are numbered. They hold an output, or an input's gradient: in the fp32 run
+# itself, and in the mixed run its exact difference from that.
+Slot = tuple[Literal["value", "gradient", "side", "output", "input"], Spot | Origin | int]
+Readings = dict[Slot, Stats]
+Program = Callable[..., tuple[list[Any], Readings]]
+
+
+class Trial(NamedTuple):
+    """A policy applied to the subject."""
+
+    rewrite: Rewrite
+    sites: list[Site]
+
+
+class Reference(NamedTuple):
+    readings: Readings
+    arrays: list[Any]  # The cotangents, the outputs and the gradients.
+
+
+class Bench:
+    """Compiled programs for every call that traces to one graph.
+
+    With `every_node` false, only what decides a verdict or a cure is tapped, which compiles faster.
+    """
+
+    def __init__(self, subject: Subject, policy: Policy, *, every_node: bool) -> None:
+        self.subject = replace(subject, arguments=[])
+        self.graph = graph = subject.graph
+        self.pasts, self.kinks = find_pasts(graph), find_kinks(graph)
+        self.half = policy.half
+        self.trial = functools.lru_cache(maxsize=2)(self._trial)
+        self._mixed = functools.lru_cache(maxsize=1)(self._mixed_program)
+
+        rounded = {site.node for site in self.trial(policy).sites}
+        examined = [node for node in graph.walk() if node in rounded or is_product(node)]
+        self._harmed = {value for node in examined for value in node.outputs}
+        self._readers = {node.origin: node for node in examined}
+        self.last_arrays = _last_arrays(graph, subject.differentiated)
+        shown = (node for node in graph.walk() if node.op not in VIEWS and (not node.bodies or node.rule))
+        self._watched = {*self._harmed, *self.last_arrays}
+        self._watched.update(value for node in (shown if every_node else ()) for value in node.outputs)
+        self._watched.update(node.outputs[0] for node in self.kinks.values())
+
+        names = {name for node in examined for value in node.inputs for name in self.pasts[value].weights}
+        floats = [i for i, value in enumerate(graph.inputs) if value.castable and math.prod(value.shape)]
+        self.weights = [i for i in floats if graph.inputs[i].name in names]
+        trained = {subject.groups[i] for i in (*floats[:1], *self.weights)}
+        self.varied = [i for i in floats if subject.groups[i] in trained]
+        self.compared = [i for i, v in enumerate(graph.outputs) if is_inexact(v) and math.prod(v.shape)]
+        self.no_gradients = "" if self.varied else "no argument holds fp32 or half values"
+        self._copies = self._find_copies()
+        try:
+            self._reference = self._reference_program()
+        except Exception as error:  # JAX and users' rules refuse to differentiate in many ways.
+            self.no_gradients, self.varied, self.weights = str(error).strip().split("\n")[0], [], []
+            self._copies = self._find_copies()
+            self._reference = self._reference_program()
+
+    def _find_copies(self) -> dict[Slot, Slot]:
+        """Operands' slots that would only repeat another: a result, or the gradient of a weight read once."""
+        viewed = {node.outputs[0]: node.inputs[0] for node in self.graph.walk() if node.op in VIEWS}
+        reads = Counter(value for node in self.graph.nodes for value in node.inputs)
+        numbers = {self.graph.inputs[i]: i for i in self.varied}
+        copies: dict[Slot, Slot] = {}
+        for origin, node in self._readers.items():
+            for i, value in enumerate(node.inputs):
+                if value in numbers and reads[value] == 1:
+                    copies["gradient", (origin, i)] = ("input", numbers[value])
+                while value in viewed:
+                    value = viewed[value]
+                if value in self._watched and _tappable(value):
+                    copies["value", (origin, i)] = ("value", value)
+        return copies
+
+    def _trial(self, policy: Policy) -> Trial:
+        rewritten = rewrite(self.graph, policy)
+        return Trial(rewritten, find_sites(rewritten))
+
+    def reference(self, arguments: Sequence[Any], seed: int) -> Reference:
+        rng, cotangents = np.random.default_rng(seed), []
+        for value in self._differentiated():
+            numbers = 1.0 if self.subject.has_loss else rng.standard_normal(value.shape, np.float32)
+            cotangents.append(jnp.asarray(np.asarray(numbers, value.dtype)))
+        results, readings = self._reference(*arguments, *cotangents)
+        readings |= {copy: readings[slot] for copy, slot in self._copies.items() if slot in readings}
+        return Reference(readings, [*cotangents, *results])
+
+    def mixed(self, policy: Policy, arguments: Sequence[Any], reference: Reference, scale: float) -> Readings:
+        _, readings = self._mixed(policy)(*arguments, *reference.arrays, np.float32(scale))
+        for copy, slot in self._copies.items():
+            if (stats := readings.get(slot)) is not None:
+                if slot[0] == "input":  # It holds a difference, and sketches are linear.
+                    stats = stats._replace(sketch=scale * (reference.readings[slot].sketch + stats.sketch))
+                readings[copy] = stats
+        return readings
+
+    def _differentiated(self) -> list[Value]:
+        return [self.graph.outputs[i] for i in self.subject.differentiated]
+
+    def _slots(self) -> list[Slot]:
+        outputs: list[Slot] = [("output", i) for i in self.compared]
+        return outputs + [("input", i) for i in self.varied]
+
+    def _reference_program(self) -> Program:
+        graph, count = self.graph, len(self.graph.inputs)
+        values = {value: value for value in self._watched}
+        copied = set(self._copies.values())
+        weights: dict[Slot, int] = {("input", i): i for i in self.varied if ("input", i) in copied}
+        twins = Twins(values, {origin: node.inputs for origin, node in self._readers.items()})
+
+        def program(*given: Any) -> list[Any]:
+            results = self._both_ways(graph, twins, given[:count], given[count:], harm=True)
+            for slot, x in zip(self._slots(), results, strict=True):
+                if slot[0] == "output" and not jnp.iscomplexobj(x):
+                    x = _without_fills(x, auxiliary=slot[1] not in self.subject.differentiated)
+                tap(_real(x), slot, *([given[weights[slot]]] if slot in weights else []))
+            return results
+
+        return harvested(
+            program, [value.aval for value in (*graph.inputs, *self._differentiated())], self.half
+        )
+
+    def _mixed_program(self, policy: Policy) -> Program:
+        graph, rewritten = self.graph, self.trial(policy).rewrite
+        twins, count = find_twins(rewritten), len(graph.inputs)
+        end = count + len(self.subject.differentiated)
+
+        def program(*given: Any) -> list[Any]:
+            *wanted, scale = given[end:]
+            cotangents = [x * scale.astype(x.dtype) for x in given[count:end]]
+            results = self._both_ways(rewritten.after, twins, given[:count], cotangents, harm=False)
+            for slot, got, want in zip(self._slots(), results, wanted, strict=True):
+                got, want = _real(got), _real(want)
+                got = got / scale.astype(got.dtype) if slot[0] == "input" else got
+                tap(jnp.where(got == want, 0, got - want), slot)
+            return []
+
+        results = (*(graph.outputs[i] for i in self.compared), *(graph.inputs[i] for i in self.varied))
+        avals = [value.aval for value in (*graph.inputs, *self._differentiated(), *results)]
+        return harvested(program, [*avals, jax.typeof(np.float32(0))], self.half)
+
+    def _both_ways(
+        self, graph: Graph, twins: Twins, arguments: Sequence[Any], cotangents: Sequence[Any], *, harm: bool
+    ) -> list[Any]:
+        """The compared outputs, then the gradients."""
+        outermost = set(graph.nodes)
+
+        def operand_spots(node: Node, kind: str) -> list[tuple[int, Spot]]:
+            if node.op == CAST or node.origin not in self._readers:
+                return []
+            pairs = enumerate(zip(node.inputs, twins.operands.get(node.origin, ()), strict=False))
+            spots = (
+                (i, (node.origin, i)) for i, (value, twin) in pairs if value is twin and _tappable(value)
+            )
+            return [(i, spot) for i, spot in spots if (kind, spot) not in self._copies]
+
+        def result_spots(node: Node) -> list[tuple[int, Value]]:
+            spots = ((i, twins.results.get(value)) for i, value in enumerate(node.outputs))
+            return [(i, spot) for i, spot in spots if spot in self._watched and _tappable(spot)]
+
+        def tap_values(node: Node, operands: list[Any], results: list[Any]) -> list[Any]:
+            for i, spot in operand_spots(node, "value"):
+                # A weight's only error is its rounding, which the fp32 run has seen.
+                if harm or not self.pasts[self._readers[node.origin].inputs[i]].weights:
+                    tap(operands[i], ("value", spot))
+            for i, value in result_spots(node):
+                tap(results[i], ("value", value))
+            if node.origin in self.kinks and node.op == self.kinks[node.origin].op:
+                tap(side_taken(node, operands, results), ("side", node.origin))
+            return results
+
+        def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            return tap_values(node, operands, run(node, operands))
+
+        def both(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            fixed = _undifferentiated(operands, node.inputs) if node in outermost else None
+            for i, spot in operand_spots(node, "gradient"):
+                operands[i] = tap_gradient(operands[i], ("gradient", spot), harm=harm)
+            results: list[Any] = run(node, operands)
+            if fixed is not None:
+                with watching(forward):
+                    # A body runs once more. Differentiation would hide some of its values (inside a custom
+                    # rule) and repeat others (inside a checkpoint).
+                    if node.bodies and not _takes_ref(node):
+                        run(node, fixed)
+                    tap_values(node, fixed, _undifferentiated(results, node.outputs))
+            for i, value in result_spots(node):
+                results[i] = tap_gradient(
+                    results[i], ("gradient", value), harm=harm and value in self._harmed
+                )
+            return results
+
+        def of_varied(*varied: Any) -> tuple[list[Any], list[Any]]:
+            given = dict(enumerate(arguments)) | dict(zip(self.varied, varied, strict=True))
+            outputs = evaluate(graph, *given.values())
+            return [outputs[i] for i in self.subject.differentiated], [outputs[i] for i in self.compared]
+
+        with watching(both if self.varied else forward):
+            _, pull, outputs = jax.vjp(of_varied, *(arguments[i] for i in self.varied), has_aux=True)
+            return [*map(jnp.asarray, outputs), *pull(list(cotangents))]
+
+
+def _takes_ref(node: Node) -> bool:
+    """Such a body may write, so it cannot run twice."""
+    return any(isinstance(value.aval, jax.ref.AbstractRef) for value in node.inputs)
+
+
+def _undifferentiated(arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+    pairs = zip(arrays, values, strict=True)
+    return [jax.lax.stop_gradient(x) if is_inexact(v) and not isinstance(x, jax.Ref) else x for x, v in pairs]
+
+
+def _tappable(value: Value) -> bool:
+    return value.castable and math.prod(value.shape) > 0
+
+
+def _real(array: Any) -> Any:
+    if jnp.iscomplexobj(array):
+        return jnp.stack([array.real, array.imag])
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def _last_arrays(graph: Graph, outputs: Sequence[int]) -> list[Value]:
+    """The arrays whose elements are summed into a scalar output."""
+    scalars, arrays = {graph.outputs[i] for i in outputs if not graph.outputs[i].shape}, []
+    for node in reversed(graph.nodes):
+        if not scalars.isdisjoint(node.outputs) and not node.bodies:
+            scalars.update(value for value in node.inputs if not value.shape)
+            arrays += [value for value in node.inputs if value.shape]
+    return arrays
+
+
+def _without_fills(x: Any, *, auxiliary: bool) -> Any:
+    """The fill of masked logits would dwarf their error, and a metric such as a best loss may be inf."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    if auxiliary:
+        x = jnp.where(jnp.isinf(wide), 0, x)
+    return jnp.where((wide <= -1e8) | (wide == -1e4), 0, x) if jnp.ndim(x) else x

@@ -1,0 +1,1 @@
+"""What matchers share: recognisers that hide the ways in which one thing can be spelled."""

@@ -1,0 +1,93 @@
+"""Round only what differs among the classes of a model's output head.
+
+Trained heads give every class nearly the same weight for a few very large features. Rounding those weights
+gives each class a fixed error: on GPT-2 in bf16, 2% of perplexity. With c the part that all classes share,
+`x @ w = x @ (w - c) + x . c`, and only the remainder is rounded. It is never larger than the weight.
+
+This runs once precisions are decided, so that the rules see the weight as it was written.
+"""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ...graph._builder import GraphBuilder
+from ...graph._import import record
+from ...graph._ir import FLOAT32, HALF_TYPES, Graph, Node, Value
+from ...graph._kernels.wide import with_result_sharding
+from ...graph._products import dot_dimensions
+from ..matching.edits import Changes, Fusion, changed
+from .provenance import Pasts
+from .rules import as_traced
+from .uses import is_product
+
+_FEWEST_CLASSES = 1024
+_DETAIL = "what the head's weights share among the classes stays in fp32"
+
+
+def centre_heads(graph: Graph, pasts: Pasts) -> tuple[Graph, list[Fusion]]:
+    """A head is a half product of the outermost graph that no later one depends on."""
+    changes: Changes = {}
+    before_product: set[Value] = set()
+    for node in reversed(graph.nodes):
+        followed = not before_product.isdisjoint(node.outputs)
+        if followed or any(map(_rounds, (node, *(part for body in node.bodies for part in body.walk())))):
+            before_product.update(node.inputs)
+        if not followed and _rounds(node) and (side := _weight_side(node, pasts)) is not None:
+            changes[node] = _centred(node, side)
+    return changed(graph, changes), [Fusion("centring", node.origin, True, _DETAIL) for node in changes]
+
+
+def _rounds(node: Node) -> bool:
+    return is_product(node) and node.decision is not None and node.decision.operands[0] in HALF_TYPES
+
+
+def _weight_side(node: Node, pasts: Pasts) -> int | None:
+    """The position of an operand that is an fp32 weight matrix with many classes."""
+    dimensions = dot_dimensions(node)
+    if dimensions is None or {value.dtype for value in (*node.inputs, *node.outputs)} != {FLOAT32}:
+        return None
+    contracted, batch = dimensions
+    # A vmapped `weight @ x` has its weight on the left, and sums over the last axis of both.
+    for side in (1, 0) if contracted[1] == (len(node.inputs[1].shape) - 1,) else (1,):
+        weight = node.inputs[side]
+        if (
+            len(weight.shape) == 2
+            and len(contracted[side]) == 1
+            and not batch[side]
+            and pasts[weight].branch < 0
+        ):
+            classes = weight.shape[1 - contracted[side][0]]
+            if isinstance(classes, int) and classes >= _FEWEST_CLASSES:
+                return side
+    return None
+
+
+def _centred(node: Node, side: int) -> tuple[Node, ...]:
+    builder, product, dimensions = GraphBuilder(), Value(node.outputs[0].aval), dot_dimensions(node)
+    assert dimensions is not None
+    weight, x = node.inputs[side], node.inputs[1 - side]
+    sharding, at = product.aval.sharding, len(product.shape) - 1 if side else 0
+    by_row = jax.P(*(None if axis == at else names for axis, names in enumerate(sharding.spec)))
+    specs = (weight.aval.sharding.spec, by_row)
+    shardings = tuple(sharding.update(spec=spec) for spec in specs) if sharding.mesh.explicit_axes else None
+    (features,), (x_features,) = dimensions[0][side], dimensions[0][1 - side]
+    split = functools.partial(_split, classes=1 - features, features=x_features, at=at)
+    centred, offset = record(builder, with_result_sharding(split, shardings), x, weight, origin=node.origin)
+    builder.copy(node, (x, centred) if side else (centred, x), outputs=(product,))
+    record(builder, lax.add, product, offset, origin=node.origin)
+    *nodes, last = (
+        n if n.decision else replace(n, decision=as_traced(n, _DETAIL)) for n in builder.build().nodes
+    )
+    return (*nodes, replace(last, outputs=node.outputs))
+
+
+def _split(x: Array, weight: Array, *, classes: int, features: int, at: int) -> tuple[Array, Array]:
+    """Each feature's weight that is nearest to zero is shared, unless its weights differ in sign."""
+    fixed = lax.stop_gradient(weight)
+    shared = jnp.clip(0, fixed.min(classes, keepdims=True), fixed.max(classes, keepdims=True))
+    along_features = lax.expand_dims(shared.ravel(), [axis for axis in range(x.ndim) if axis != features])
+    return weight - shared, jnp.expand_dims(jnp.sum(x * along_features, features), at)

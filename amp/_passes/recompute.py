@@ -1,0 +1,174 @@
+"""The `storage` pass: choose the values that the backward pass keeps. It recomputes the rest from them.
+
+Left alone, JAX keeps every fp32 intermediate of a norm or an activation. Elementwise work costs little
+beside reading its data, so it is cheaper to keep the half value that it started from. Kept are:
+
+1. the operands and results of every op that is not cheap, which are in memory anyway;
+2. a value with several readers that merges several kept ones, such as a residual stream;
+3. a mask that is made from random bits, which are four times its size.
+
+The cheap nodes between kept values form regions, and lowering makes each a `jax.checkpoint`.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import networkx as nx
+
+from ..graph._ir import CAST, FLOAT32, Constant, Graph, Node, Region, Value
+from ..graph._op import OpCall
+from ..graph._recompute import settled
+from ..lists import family_of
+from .matching.edits import is_enterable, is_light
+from .precision.rules import POOLS
+from .precision.uses import is_product
+
+# A source this many times smaller than a value, such as a bias or a row's mean, is free to read again.
+_NEGLIGIBLE = 4
+# Recomputing a value from more sources than this would read more than keeping it costs.
+_MOST_SOURCES = 4
+# A widening is repeated in this many regions at most, as their gradients are then summed in half.
+_MOST_WIDENINGS = 4
+_COSTLY = ("activations", "exponentials", "logarithms", "softmax", "losses", "special functions")
+_DRAWS = ("random numbers", "bit patterns")
+_SETTLE = OpCall("copy", settled, 1, (True,), (), None)
+# Their derivatives need no value.
+_LINEAR = frozenset({CAST, "add", "add_any", "sub", "neg", "bias_add", "reduce_sum", "iota"})
+
+
+def choose_storage(graph: Graph) -> Graph:
+    # A user's checkpoint or derivative rule has already said what to keep.
+    nodes = tuple(
+        replace(node, bodies=tuple(map(choose_storage, node.bodies)))
+        if is_enterable(node) and node.op != "remat2"
+        else node
+        for node in graph.nodes
+    )
+    graph = replace(graph, nodes=nodes)
+    fixed = all(isinstance(size, int) for node in nodes for value in node.outputs for size in value.shape)
+    return replace(graph, schedule=_schedule(graph)) if fixed and any(n.op == CAST for n in nodes) else graph
+
+
+Readers = defaultdict[Value, list[Node]]
+
+
+def _schedule(graph: Graph) -> tuple[Node | Region, ...]:
+    readers: Readers = defaultdict(list)
+    for node in graph.nodes:
+        for value in dict.fromkeys(node.inputs):
+            readers[value].append(node)
+    cheap = {node for node in graph.nodes if is_light(node) and not _stands_alone(node)}
+    groups = _groups(graph, cheap, readers)
+    group_of = {node: i for i, members in enumerate(groups) for node in members}
+    # A region that is handed a widened value would keep it, so it widens the half one for itself.
+    widenings = {
+        node.outputs[0]: node
+        for node in graph.nodes
+        if node.op == CAST and node.outputs[0].dtype == FLOAT32
+        if len({group_of[reader] for reader in readers[node.outputs[0]]}) <= _MOST_WIDENINGS
+    }
+    biases = {node.outputs[0] for node in graph.nodes if node.op == CAST and "shape" in node.attrs}
+
+    steps: list[Node | Region] = []
+    for i, members in enumerate(groups):
+        nodes = [part for node in members for part in _with_settled_gradient(node, biases, readers)]
+        if members[0] in cheap and any(map(_has_residuals, members)):
+            read = dict.fromkeys(widenings[v] for node in nodes for v in node.inputs if v in widenings)
+            again = [cast for cast in read if group_of[cast] != i]
+            steps.append(Region((*again, *nodes), barrier=any(map(_is_costly, members))))
+        else:
+            steps.extend(nodes)
+    return tuple(steps)
+
+
+def _groups(graph: Graph, cheap: set[Node], readers: Readers) -> list[list[Node]]:
+    """The regions, and every other node by itself, in an order in which they can run."""
+    casts = (node for node in graph.nodes if node.op == CAST and "shape" not in node.attrs)
+    roundings = [c for c in casts if c.inputs[0].dtype == FLOAT32 and len(readers[c.inputs[0]]) > 1]
+    kept = _kept(graph, cheap, readers) | {cast.outputs[0] for cast in roundings}
+    # A node's level counts the kept values between it and the outputs. Every path out of a region leads
+    # to a lower level, so none leads back into it.
+    levels: dict[Node, int] = {}
+    regions: Any = nx.utils.UnionFind()
+    ordered = 0
+    for node in reversed(graph.nodes):
+        after = [
+            (r, value in kept or not {node, r} <= cheap) for value in node.outputs for r in readers[value]
+        ]
+        levels[node] = max((levels[reader] + cut for reader, cut in after), default=0)
+        if node in cheap:
+            regions.union(node, *(reader for reader, _ in after if levels[reader] == levels[node]))
+        elif not is_product(node):  # It may have effects, whose order stands.
+            levels[node] = ordered = max(levels[node], ordered)
+    # The roundings of a shared value join its region, so that neither it nor its gradient leaves in fp32.
+    producers = {value: node for node in cheap for value in node.outputs if value not in kept}
+    for cast in roundings:
+        if producer := producers.get(cast.inputs[0]):
+            levels[cast] = levels[producer]
+            regions.union(cast, producer)
+    groups: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in sorted(graph.nodes, key=lambda node: -levels[node]):
+        groups[regions[node]].append(node)
+    return list(groups.values())
+
+
+def _with_settled_gradient(node: Node, biases: set[Value], readers: Readers) -> tuple[Node, ...]:
+    """The gradient of a half bias sum is read by two products and by the bias."""
+    if not (node.op == "bias_add" or (node.op == "add" and not biases.isdisjoint(node.inputs))):
+        return (node,)
+    (result,) = node.outputs
+    if result.dtype == FLOAT32 or any(reader.op == "add" for reader in readers[result]):
+        return (node,)  # The gradient of a residual sum is stored anyway.
+    inner = (Value(result.aval),)
+    return replace(node, outputs=inner), Node("copy", inner, node.outputs, {}, node.origin, call=_SETTLE)
+
+
+def _is_costly(node: Node) -> bool:
+    """XLA recomputes a norm or a relu by itself, and fuses better unhindered. These it would store."""
+    costly = family_of(node.op).name in _COSTLY and node.op not in ("prelu", "leaky_relu")
+    return costly or any(_is_costly(inner) for body in node.bodies for inner in body.nodes)
+
+
+def _kept(graph: Graph, cheap: set[Node], readers: Readers) -> set[Value]:
+    anyway = {value for node in graph.nodes if node not in cheap for value in node.inputs}
+
+    def fan_out(value: Value) -> int:
+        """The readers of a widened value are those of the half one."""
+        return sum(len(readers[r.outputs[0]]) if r.op == CAST else 1 for r in readers[value])
+
+    draws = (node for node in graph.nodes if node not in cheap and family_of(node.op).name in _DRAWS)
+    drawn = {value for node in draws for value in node.outputs}
+    kept: set[Value] = set()
+    sources: dict[Value, set[Value]] = {}
+    for node in filter(cheap.__contains__, graph.nodes):
+        read = set[Value]().union(*(sources.get(v, {v}) for v in node.inputs if not isinstance(v, Constant)))
+        for value in node.outputs:
+            large = {source for source in read if _size(source) * _NEGLIGIBLE > _size(value)}
+            merges = len(large) > (1 if fan_out(value) > 1 else _MOST_SOURCES) and _is_whole(value, large)
+            is_mask = value.dtype == bool and not drawn.isdisjoint(large)
+            if value in anyway or merges or is_mask:
+                kept.add(value)
+            else:
+                sources[value] = large if _is_whole(value, large) else set()
+    return kept
+
+
+def _is_whole(value: Value, sources: set[Value]) -> bool:
+    """False for a statistic, which is kept however many values went into it."""
+    return all(_size(source) < _size(value) * _NEGLIGIBLE for source in sources)
+
+
+def _stands_alone(node: Node) -> bool:
+    """A pool keeps its own small record, and a fused cross-entropy has its own checkpoint."""
+    return node.op in POOLS or "classes" in node.attrs
+
+
+def _has_residuals(node: Node) -> bool:
+    moves = node.op in _LINEAR or family_of(node.op).name == "layout"
+    return not moves and any(value.castable and value.shape for value in node.outputs)
+
+
+def _size(value: Value) -> int:
+    return math.prod(value.shape)

@@ -1,0 +1,1 @@
+"""Faster ways to compute: arrays in, arrays out. Nothing here knows the IR."""

@@ -1,0 +1,1 @@
+"""Attention: the plain formula, and the kernels that never store its scores."""
