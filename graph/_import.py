@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 
 from . import _compat
 from ._builder import GraphBuilder
-from ._ir import Constant, Graph, Node, Origin, Rule, Value, is_inexact
+from ._ir import Constant, Derivative, Graph, Node, Origin, Value, is_inexact
 from ._op import NAME_PREFIX, call_traced_as
 from ._source import is_user_file
 
@@ -82,8 +82,10 @@ def _add_equation(
     # JAX keeps a body's name stack relative to its equation, so only `scope` is joined.
     inside = Origin(origin.scope, origin.within, origin.traceback, source_info_util.new_name_stack())
     bodies = tuple(_graph(b, inside, _has_own_lines(b)) for b in _compat.bodies(name, eqn.params))
-    rule = _rule(eqn, inputs, outputs, inside) if name in _RULES else None
-    return builder.add(Node(name, inputs, outputs, eqn.params, origin, eqn.primitive, None, bodies, rule))
+    derivative = _derivative(eqn, inputs, outputs, inside) if name in _RULES else None
+    return builder.add(
+        Node(name, inputs, outputs, eqn.params, origin, eqn.primitive, None, bodies, derivative)
+    )
 
 
 def _has_own_lines(jaxpr: Any) -> bool:
@@ -97,14 +99,14 @@ def _graph(closed: Any, outer: Origin, own_lines: bool) -> Graph:
     return builder.build(*splice(builder, closed, inputs, outer, own_lines=own_lines))
 
 
-def _rule(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], inside: Origin) -> Rule:
+def _derivative(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], inside: Origin) -> Derivative:
     """Get at the user's rule by differentiating the equation, which needs none of JAX's rule thunks."""
     primitive, params, context = eqn.primitive, eqn.params, eqn.ctx
     avals = [value.aval for value in inputs]
     inexact = [is_inexact(value) for value in outputs]
 
     @functools.cache
-    def rule(varied: tuple[bool, ...]) -> tuple[Graph, ...]:
+    def derivative(varied: tuple[bool, ...]) -> tuple[Graph, ...]:
         def of_varied(operands: Sequence[Any]) -> Callable[..., Any]:
             def run(*moving: Any) -> tuple[list[Any], list[Any]]:
                 given = iter(moving)
@@ -118,7 +120,7 @@ def _rule(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], inside: O
             jaxprs = _RULES[primitive.name](of_varied, avals, varied, select(outputs, inexact))
         return tuple(_graph(jaxpr, inside, own_lines=False) for jaxpr in jaxprs)
 
-    return rule
+    return derivative
 
 
 def select(items: Sequence[Any], keep: Sequence[bool]) -> list[Any]:

@@ -100,15 +100,17 @@ class Origin:
 #   custom JVP: one graph,  (operands, their tangents) -> (results, tangents of the inexact ones)
 #   custom VJP: two graphs, operands -> (results, residuals)
 #                           (residuals, cotangents of the inexact results) -> operands' cotangents
-Rule = Callable[[tuple[bool, ...]], tuple["Graph", ...]]
+Derivative = Callable[[tuple[bool, ...]], tuple["Graph", ...]]
 
 
-def rewritten_rule(
-    rule: Rule, rewrite: Callable[[tuple["Graph", ...], tuple[bool, ...]], tuple["Graph", ...]], key: Hashable
-) -> Rule:
+def rewritten_derivative(
+    derivative: Derivative,
+    rewrite: Callable[[tuple["Graph", ...], tuple[bool, ...]], tuple["Graph", ...]],
+    key: Hashable,
+) -> Derivative:
     """Compose a pass onto a rule. `key` stands for the pass in caches, which cannot see into it."""
-    composed = functools.cache(lambda varied: rewrite(rule(varied), varied))
-    vars(composed)["signature"] = (getattr(rule, "signature", None), key)
+    composed = functools.cache(lambda varied: rewrite(derivative(varied), varied))
+    vars(composed)["signature"] = (getattr(derivative, "signature", None), key)
     return composed
 
 
@@ -124,7 +126,7 @@ class Node:
     primitive: Any = None
     call: OpCall | None = None
     bodies: tuple["Graph", ...] = ()
-    rule: Rule | None = None
+    derivative: Derivative | None = None
     decision: Decision | None = None
 
 

@@ -116,7 +116,13 @@ _TRACED: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDi
 def _signature(graph: Graph) -> Hashable:
     """What tells the rewrites of one jaxpr apart."""
     nodes = tuple(
-        (node.op, node.call, node.decision, dtypes_of(node.outputs), getattr(node.rule, "signature", None))
+        (
+            node.op,
+            node.call,
+            node.decision,
+            dtypes_of(node.outputs),
+            getattr(node.derivative, "signature", None),
+        )
         for node in graph.walk()
     )
     return dtypes_of(graph.inputs), nodes
@@ -146,15 +152,15 @@ def _shard_map(node: Node, operands: list[Any]) -> Any:
 
 def _custom_jvp(node: Node, operands: list[Any]) -> Any:
     # The closures below outlive this call inside jaxprs, so they hold the parts and not the node.
-    rule, inexact = node.rule, [is_inexact(value) for value in node.outputs]
+    derivative, inexact = node.derivative, [is_inexact(value) for value in node.outputs]
     differentiable = [is_inexact(value) for value in node.inputs]
-    assert rule is not None
+    assert derivative is not None
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         varied = tuple(
             ok and not isinstance(t, SymbolicZero) for t, ok in zip(tangents, differentiable, strict=True)
         )
-        values = evaluate(rule(varied)[0], *primals, *select(tangents, varied))
+        values = evaluate(derivative(varied)[0], *primals, *select(tangents, varied))
         results, given = values[: len(inexact)], iter(values[len(inexact) :])
         return results, [
             next(given) if moves else zero_from_primal(result, symbolic_zeros=True)
@@ -174,13 +180,13 @@ class _Residuals:
 
 
 def _custom_vjp(node: Node, operands: list[Any]) -> Any:
-    rule, inexact = node.rule, [is_inexact(value) for value in node.outputs]
+    derivative, inexact = node.derivative, [is_inexact(value) for value in node.outputs]
     differentiable = [is_inexact(value) for value in node.inputs]
-    assert rule is not None
+    assert derivative is not None
 
     def forward(*primals: Any) -> tuple[list[Any], _Residuals]:
         varied = tuple(ok and primal.perturbed for primal, ok in zip(primals, differentiable, strict=True))
-        values = evaluate(rule(varied)[0], *(primal.value for primal in primals))
+        values = evaluate(derivative(varied)[0], *(primal.value for primal in primals))
         return values[: len(inexact)], _Residuals(values[len(inexact) :], varied)
 
     def backward(residuals: _Residuals, cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -188,7 +194,7 @@ def _custom_vjp(node: Node, operands: list[Any]) -> Any:
             _compat.zeros_for(ct) if isinstance(ct, SymbolicZero) else ct
             for ct in select(cotangents, inexact)
         ]
-        given = iter(evaluate(rule(residuals.varied)[1], *residuals.arrays, *dense))
+        given = iter(evaluate(derivative(residuals.varied)[1], *residuals.arrays, *dense))
         return tuple(next(given) if moves else None for moves in residuals.varied)
 
     function = jax.custom_vjp(_named_like(node))

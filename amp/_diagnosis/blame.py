@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from ..graph._ir import Graph, Node, Value
 from ..lists import family_of
-from .programs import Bench, Readings
+from .programs import Programs, Readings
 from .scales import gradient_peak, underflow
 from .sites import Site, Spot, find_parents
 from .stats import distance
@@ -76,23 +76,30 @@ class _Parts(NamedTuple):
 
 
 def imprecisions(
-    bench: Bench, sites: Sequence[Site], fp32: Readings, mixed: Readings, scale: float, worst: Comparison
+    programs: Programs,
+    sites: Sequence[Site],
+    fp32: Readings,
+    mixed: Readings,
+    scale: float,
+    worst: Comparison,
 ) -> list[Fault]:
     """The cheapest sites whose cure should bring `worst` under its limit, in the order of execution."""
-    size = math.hypot(*(fp32["output", i].norm for i in bench.compared if i in bench.subject.differentiated))
-    size = max(size, loss_terms(bench, fp32)) or 1.0
+    size = math.hypot(
+        *(fp32["output", i].norm for i in programs.compared if i in programs.subject.differentiated)
+    )
+    size = max(size, loss_terms(programs, fp32)) or 1.0
 
     def harm(spots: Sequence[Spot]) -> float:
-        if bench.varied:
+        if programs.varied:
             found = [g.harm for spot in spots if (g := fp32.get(("gradient", spot)))]
             return math.hypot(*found) / size / worst.limit
-        return math.sqrt(len(spots)) * float(jnp.finfo(bench.half).eps) / worst.limit
+        return math.sqrt(len(spots)) * float(jnp.finfo(programs.half).eps) / worst.limit
 
     def parts_of(site: Site) -> _Parts:
         operands = harm(site.operands) * (_FLOAT8_STEP if site.float8 else 1)
         if worst.kind == "output":
             return _Parts(operands, harm(site.results), 0, 0)
-        flushed = min(1, underflow(site, fp32, bench.half) / scale)
+        flushed = min(1, underflow(site, fp32, programs.half) / scale)
         grown = _gradient_jump(site, fp32, mixed, scale)
         grown = 0 if grown < _JUMP * flushed else grown  # Or the same loss would count twice.
         return _Parts(operands, harm(site.results), grown / worst.limit, flushed / worst.limit)
@@ -102,7 +109,12 @@ def imprecisions(
     for i, cure in sorted(_cheapest_cures(sites, parts).items()):
         part = parts[i]
         kind, detail = _describe(
-            sites[i], part if cure == "deny" else _Parts(0, part.result, 0, 0), fp32, bench.half, scale, worst
+            sites[i],
+            part if cure == "deny" else _Parts(0, part.result, 0, 0),
+            fp32,
+            programs.half,
+            scale,
+            worst,
         )
         faults.append(Fault(sites[i].node, kind, detail, cure, math.hypot(*part)))
     return faults

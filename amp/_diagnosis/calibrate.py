@@ -24,7 +24,7 @@ from .examine import (
     read_options,
     require_policy,
 )
-from .programs import Bench
+from .programs import Programs
 from .repair import Names, cured, within_range
 from .subject import fingerprint, subject_of, unwrap, with_parameters
 
@@ -49,7 +49,7 @@ class CalibrationError(ValueError):
 
 class _Batch(NamedTuple):
     number: int
-    bench: Bench
+    programs: Programs
     arguments: list[Any]
 
 
@@ -75,30 +75,30 @@ def calibrate(fn: Any, batches: Iterable[Sequence[Any]], /, **options: Unpack[Ca
     callee = with_parameters(callee, given[0], options.get("params"), options.get("state"), settings.seed)
 
     with _progress(options.get("progress")) as track:
-        policy, benches, studied = start, list[tuple[Any, Bench]](), list[_Batch]()
+        policy, compiled, studied = start, list[tuple[Any, Programs]](), list[_Batch]()
         for number, args in enumerate(track("Measuring in fp32", given)):
             subject = subject_of(callee, args, settings.seed)
             require_policy(subject, callee, options)
             key = fingerprint(subject)
-            bench = next((bench for known, bench in benches if known == key), None)
-            if bench is None:
-                benches.append((key, bench := Bench(subject, start, every_node=False)))
-            fp32 = bench.reference(subject.arguments, settings.seed).readings
-            if broken := broken_in_fp32(bench, fp32):
+            programs = next((programs for known, programs in compiled if known == key), None)
+            if programs is None:
+                compiled.append((key, programs := Programs(subject, start, every_node=False)))
+            fp32 = programs.reference(subject.arguments, settings.seed).readings
+            if broken := broken_in_fp32(programs, fp32):
                 cause = f"In batch {number}, {broken} is not finite in fp32 itself, so no policy can help."
                 raise CalibrationError(
                     explain(cause, "run amp.check on that batch, which finds the op."), policy
                 )
-            policy = within_range(bench, policy, fp32, settings.headroom)
-            studied.append(_Batch(number, bench, subject.arguments))
+            policy = within_range(programs, policy, fp32, settings.headroom)
+            studied.append(_Batch(number, programs, subject.arguments))
         policy = _made_accurate(policy, studied, settings, track)
 
-    bench = studied[0].bench
-    for message in bench.trial(policy).rewrite.warnings:
+    programs = studied[0].programs
+    for message in programs.trial(policy).rewrite.warnings:
         warn(message)
-    if bench.no_gradients:
-        warn(f"Only the forward pass was calibrated: {bench.no_gradients}")
-    if policy != start and not any(is_product(site.node) for site in bench.trial(policy).sites):
+    if programs.no_gradients:
+        warn(f"Only the forward pass was calibrated: {programs.no_gradients}")
+    if policy != start and not any(is_product(site.node) for site in programs.trial(policy).sites):
         warn("The tolerance is met only with every matmul and convolution in fp32, which gains nothing.")
     return policy
 
@@ -121,9 +121,9 @@ def _made_accurate(policy: Policy, batches: list[_Batch], settings: Settings, tr
 
     def failure(candidate: Policy, step: str) -> Examination | None:
         for batch in track(step, list(batches)):
-            for draw in range(1 if batch.bench.subject.has_loss else _COTANGENTS):
+            for draw in range(1 if batch.programs.subject.has_loss else _COTANGENTS):
                 seeded = settings._replace(seed=settings.seed + draw)
-                found = examine(batch.bench, candidate, batch.arguments, seeded, cautious=True)
+                found = examine(batch.programs, candidate, batch.arguments, seeded, cautious=True)
                 if not found.ok:
                     batches.sort(key=lambda other: other is not batch)  # The likeliest to fail again.
                     return found
@@ -132,7 +132,7 @@ def _made_accurate(policy: Policy, batches: list[_Batch], settings: Settings, tr
     in_range, rounds = policy, 0
     doubtful: list[tuple[Fault, Names]] = []
     while (found := failure(policy, f"Verifying policy {rounds + 1}")) is not None:
-        rounds, names = rounds + 1, Names(found.bench)
+        rounds, names = rounds + 1, Names(found.programs)
         faults = guiltiest(found.faults) if rounds <= _GUIDED_ROUNDS // 2 else found.faults
         faults = faults if rounds <= _GUIDED_ROUNDS else []
         better = cured(policy, faults, names)

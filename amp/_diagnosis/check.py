@@ -6,11 +6,11 @@ from .._run import warn
 from ..graph import _compat
 from .examine import CheckOptions, examine, read_options, require_policy
 from .findings import CheckReport, report_of
-from .programs import Bench
+from .programs import Programs
 from .subject import fingerprint, subject_of, unwrap, with_parameters
 
 # The last check's programs, so that checking every thousandth training step compiles once.
-_LAST: list[tuple[Any, Bench]] = []
+_LAST: list[tuple[Any, Programs]] = []
 
 
 def check(fn: Any, /, *args: Any, **options: Unpack[CheckOptions]) -> CheckReport:
@@ -36,13 +36,13 @@ def check(fn: Any, /, *args: Any, **options: Unpack[CheckOptions]) -> CheckRepor
     require_policy(subject, callee, options)
 
     key = (policy, dict(policy.reasons), _compat.device_kind(), fingerprint(subject))
-    bench = next((bench for known, bench in _LAST[:] if known == key), None)
-    if bench is None:
+    programs = next((programs for known, programs in _LAST[:] if known == key), None)
+    if programs is None:
         _LAST.clear()
-        bench = Bench(subject, policy, every_node=True)
-        _LAST[:] = [(key, bench)]
-    for message in bench.trial(policy).rewrite.warnings:
+        programs = Programs(subject, policy, every_node=True)
+        _LAST[:] = [(key, programs)]
+    for message in programs.trial(policy).rewrite.warnings:
         warn(message)
     return report_of(
-        examine(bench, policy, subject.arguments, settings), subject.arguments, settings.headroom
+        examine(programs, policy, subject.arguments, settings), subject.arguments, settings.headroom
     )

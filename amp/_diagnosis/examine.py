@@ -10,7 +10,7 @@ from .._options import Options, policy_from
 from ..graph._source import explain
 from ..lists import Policy
 from .blame import Fault, first_nonfinite, gradient_overflows, imprecisions, overflows
-from .programs import Bench, Readings, Trial
+from .programs import Programs, Readings, Trial
 from .scales import best_scale, cautious_scale, usable, window
 from .subject import Callee, Subject
 from .verdict import Comparison, compare, default_tolerance
@@ -64,7 +64,7 @@ def require_policy(subject: Subject, callee: Callee, options: CheckOptions) -> N
 
 @dataclass(frozen=True)
 class Examination:
-    bench: Bench
+    programs: Programs
     trial: Trial
     fp32: Readings
     mixed: Readings
@@ -87,15 +87,15 @@ class Examination:
         return not self.broken and not self.faults and self.worst.excess <= 1
 
 
-def broken_in_fp32(bench: Bench, fp32: Readings) -> str:
-    names = [bench.subject.outputs[i] for i in bench.compared if fp32["output", i].nonfinite]
-    inputs = bench.graph.inputs
-    names += [f"the gradient of {inputs[i].name}" for i in bench.varied if fp32["input", i].nonfinite]
+def broken_in_fp32(programs: Programs, fp32: Readings) -> str:
+    names = [programs.subject.outputs[i] for i in programs.compared if fp32["output", i].nonfinite]
+    inputs = programs.graph.inputs
+    names += [f"the gradient of {inputs[i].name}" for i in programs.varied if fp32["input", i].nonfinite]
     return names[0] if names else ""
 
 
 def examine(
-    bench: Bench,
+    programs: Programs,
     policy: Policy,
     arguments: Sequence[Any],
     settings: Settings,
@@ -103,30 +103,30 @@ def examine(
     cautious: bool = False,
 ) -> Examination:
     """`cautious` asks for what a lasting policy should meet, which is more than a check does."""
-    trial, half = bench.trial(policy), bench.half
-    reference = bench.reference(arguments, settings.seed)
-    fp32, usual = reference.readings, default_tolerance(bench, trial.sites)
+    trial, half = programs.trial(policy), programs.half
+    reference = programs.reference(arguments, settings.seed)
+    fp32, usual = reference.readings, default_tolerance(programs, trial.sites)
 
-    scaled = half == "float16" and bool(bench.varied)
+    scaled = half == "float16" and bool(programs.varied)
     # An unusually strict tolerance is no reason to look for another scale.
     lenient = max(settings.tolerance or 0, usual)
     windows = [window(site, fp32, half, lenient) for site in trial.sites] if scaled else []
     chosen = best_scale(trial.sites, windows) if any(w.low for w in windows) else 1.0
-    chosen = cautious_scale(chosen, windows, bench.subject.has_loss) if cautious else chosen
+    chosen = cautious_scale(chosen, windows, programs.subject.has_loss) if cautious else chosen
     scale = float(settings.loss_scale or chosen)
-    mixed = bench.mixed(policy, arguments, reference, scale)
+    mixed = programs.mixed(policy, arguments, reference, scale)
 
-    broken = broken_in_fp32(bench, fp32)
+    broken = broken_in_fp32(programs, fp32)
     scales = usable(windows) if scaled and not broken else None
 
     def judged(tolerance: float) -> Examination:
-        comparisons = compare(bench, fp32, mixed, tolerance)
-        found = Examination(bench, trial, fp32, mixed, tolerance, scale, scales, comparisons, [], broken)
+        comparisons = compare(programs, fp32, mixed, tolerance)
+        found = Examination(programs, trial, fp32, mixed, tolerance, scale, scales, comparisons, [], broken)
         return replace(found, faults=_faults(found))
 
     if settings.tolerance:
         return judged(settings.tolerance)
-    if cautious or not bench.subject.has_loss:
+    if cautious or not programs.subject.has_loss:
         found = judged(usual)
         if found.ok or any(fault.blame > _BLAMELESS for fault in found.faults):
             return found
@@ -134,14 +134,14 @@ def examine(
 
 
 def _faults(found: Examination) -> list[Fault]:
-    bench, sites, fp32, worst = found.bench, found.trial.sites, found.fp32, found.worst
+    programs, sites, fp32, worst = found.programs, found.trial.sites, found.fp32, found.worst
     if found.broken:
-        return list(filter(None, [first_nonfinite(bench.graph, bench.compared, fp32)]))
-    faults = list(overflows(sites, fp32, bench.half, 1))
+        return list(filter(None, [first_nonfinite(programs.graph, programs.compared, fp32)]))
+    faults = list(overflows(sites, fp32, programs.half, 1))
     if faults or worst.excess <= 1:
         return faults
     if math.isinf(worst.error):
         # Earlier roundings can push a value that only just fits over the edge.
-        faults = list(overflows(sites, fp32, bench.half, 1 + 8 * found.tolerance))
-        faults = faults or list(gradient_overflows(sites, fp32, bench.half, found.scale))[::-1]
-    return faults or imprecisions(bench, sites, fp32, found.mixed, found.scale, worst)
+        faults = list(overflows(sites, fp32, programs.half, 1 + 8 * found.tolerance))
+        faults = faults or list(gradient_overflows(sites, fp32, programs.half, found.scale))[::-1]
+    return faults or imprecisions(programs, sites, fp32, found.mixed, found.scale, worst)

@@ -145,10 +145,10 @@ def _plain(item: Any) -> Any:
 
 
 def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> CheckReport:
-    bench, rewritten, names = found.bench, found.trial.rewrite, Names(found.bench)
+    programs, rewritten, names = found.programs, found.trial.rewrite, Names(found.programs)
     policy, ok = rewritten.policy, found.ok
     guilty = {fault.node: fault for fault in guiltiest(found.faults)}
-    tight = overflows(found.trial.sites, found.fp32, bench.half, headroom)
+    tight = overflows(found.trial.sites, found.fp32, programs.half, headroom)
     near = {fault.node: fault for fault in tight if fault.node not in guilty and not found.broken}
     stored = {traced for value, traced in find_twins(rewritten).results.items() if value.dtype in HALF_TYPES}
     rounding = {site.node for site in found.trial.sites}
@@ -177,13 +177,13 @@ def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> 
         )
 
     def repair() -> Policy:
-        if not found.broken and any(overflows(found.trial.sites, found.fp32, bench.half, 1)):
+        if not found.broken and any(overflows(found.trial.sites, found.fp32, programs.half, 1)):
             nearly_free = [fault for fault in near.values() if fault.cure == "wide"]
-            return cured(within_range(bench, policy, found.fp32, 1), nearly_free, names)
+            return cured(within_range(programs, policy, found.fp32, 1), nearly_free, names)
         return cured(policy, list(guilty.values()), names)
 
     measured = (
-        n for n in bench.graph.walk() if n in guilty or any(("value", v) in found.fp32 for v in n.outputs)
+        n for n in programs.graph.walk() if n in guilty or any(("value", v) in found.fp32 for v in n.outputs)
     )
     findings = {node: finding(node) for node in measured}
     return CheckReport(
@@ -216,7 +216,7 @@ def _measures(found: Examination, kind: Literal["value", "gradient"], node: Node
     return Measures(
         smallest=wanted.least,
         largest=wanted.peak,
-        headroom=_largest(found.bench.half) / (scale * wanted.peak) if wanted.peak else math.inf,
+        headroom=_largest(found.programs.half) / (scale * wanted.peak) if wanted.peak else math.inf,
         overflow=overflow,
         flushed=flushed,
         nonfinite=got.nonfinite / got.size if got else None,
@@ -239,7 +239,7 @@ def _lost(wanted: Stats, got: Stats | None) -> tuple[float, float]:
 def _verdict(found: Examination, arguments: Sequence[Any]) -> str:
     policy, worst = found.trial.rewrite.policy, found.worst
     if found.broken:
-        pairs = zip(found.bench.graph.inputs, arguments, strict=True)
+        pairs = zip(found.programs.graph.inputs, arguments, strict=True)
         bad = (
             value.name for value, x in pairs if value.castable and not _is_usable(np.asarray(x, np.float32))
         )
@@ -261,16 +261,16 @@ def _is_usable(array: np.ndarray[Any, Any]) -> bool:
 
 
 def _notes(found: Examination) -> list[str]:
-    bench, notes = found.bench, []
-    if bench.no_gradients:
-        notes.append(f"Gradients were not checked: {bench.no_gradients}")
-    if bench.subject.nested:
+    programs, notes = found.programs, []
+    if programs.no_gradients:
+        notes.append(f"Gradients were not checked: {programs.no_gradients}")
+    if programs.subject.nested:
         notes.append(
             "Inner amp.autocast and amp.model calls ran under this policy, like the rest of the function."
         )
     if not found.trial.sites:
         notes.append("This policy rounds nothing, so the two runs are the same.")
-    products = [node for node in bench.graph.walk() if is_product(node)]
+    products = [node for node in programs.graph.walk() if is_product(node)]
     if idle := sum(
         ("value", node.outputs[0]) not in found.fp32 for node in products if node.outputs[0].castable
     ):
@@ -283,7 +283,7 @@ def _notes(found: Examination) -> list[str]:
 
 def _narrow_escapes(found: Examination, names: Names) -> Iterator[str]:
     """Products that do not fit, and that an fp32 result or a loss scale below 1 saves."""
-    half, sites = found.bench.half, found.trial.sites if found.ok else []
+    half, sites = found.programs.half, found.trial.sites if found.ok else []
     narrowed = (site._replace(operands=(), results=site.node.outputs) for site in sites if not site.results)
     for faults, cure in (
         (overflows(list(narrowed), found.fp32, half, 1), "it is safe, as that result stays fp32"),

@@ -27,7 +27,7 @@ def find_kinks(graph: Graph) -> dict[Origin, Node]:
 
 def _kinks(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
-        if node.rule is not None:
+        if node.derivative is not None:
             # A rule over a body that computes, as in softplus, is smooth whatever its body compares.
             ops = {inner.op for inner in node.bodies[0].walk()}
             if ops & _SLOPED and all(family_of(op).list == "clear" for op in ops) and _moving(node):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._passes import Rewrite, rewrite
-from .._passes.precision.provenance import find_pasts
+from .._passes.precision.provenance import find_provenances
 from .._passes.precision.uses import is_product
 from ..graph._ir import CAST, Graph, Node, Origin, Value, is_inexact
 from ..graph._lower import evaluate, watching
@@ -45,7 +45,7 @@ class Reference(NamedTuple):
     arrays: list[Any]  # The cotangents, the outputs and the gradients.
 
 
-class Bench:
+class Programs:
     """Compiled programs for every call that traces to one graph.
 
     With `every_node` false, only what decides a verdict or a cure is tapped, which compiles faster.
@@ -54,7 +54,7 @@ class Bench:
     def __init__(self, subject: Subject, policy: Policy, *, every_node: bool) -> None:
         self.subject = replace(subject, arguments=[])
         self.graph = graph = subject.graph
-        self.pasts, self.kinks = find_pasts(graph), find_kinks(graph)
+        self.provenances, self.kinks = find_provenances(graph), find_kinks(graph)
         self.half = policy.half
         self.trial = functools.lru_cache(maxsize=2)(self._trial)
         self._mixed = functools.lru_cache(maxsize=1)(self._mixed_program)
@@ -64,12 +64,16 @@ class Bench:
         self._harmed = {value for node in examined for value in node.outputs}
         self._readers = {node.origin: node for node in examined}
         self.last_arrays = _last_arrays(graph, subject.differentiated)
-        shown = (node for node in graph.walk() if node.op not in VIEWS and (not node.bodies or node.rule))
+        shown = (
+            node for node in graph.walk() if node.op not in VIEWS and (not node.bodies or node.derivative)
+        )
         self._watched = {*self._harmed, *self.last_arrays}
         self._watched.update(value for node in (shown if every_node else ()) for value in node.outputs)
         self._watched.update(node.outputs[0] for node in self.kinks.values())
 
-        names = {name for node in examined for value in node.inputs for name in self.pasts[value].weights}
+        names = {
+            name for node in examined for value in node.inputs for name in self.provenances[value].weights
+        }
         floats = [i for i, value in enumerate(graph.inputs) if value.castable and math.prod(value.shape)]
         self.weights = [i for i in floats if graph.inputs[i].name in names]
         trained = {subject.groups[i] for i in (*floats[:1], *self.weights)}
@@ -189,7 +193,7 @@ class Bench:
         def tap_values(node: Node, operands: list[Any], results: list[Any]) -> list[Any]:
             for i, spot in operand_spots(node, "value"):
                 # A weight's only error is its rounding, which the fp32 run has seen.
-                if harm or not self.pasts[self._readers[node.origin].inputs[i]].weights:
+                if harm or not self.provenances[self._readers[node.origin].inputs[i]].weights:
                     tap(operands[i], ("value", spot))
             for i, value in result_spots(node):
                 tap(results[i], ("value", value))

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from .._passes.precision.overrides import find_wishes, numbered_products
+from .._passes.precision.overrides import find_overrides, numbered_products
 from .._passes.precision.uses import is_product
 from ..graph._ir import Graph, Node, Origin
 from ..lists import Policy
 from ..lists._lists import OP_NAMES
 from .blame import Fault, overflows
-from .programs import Bench, Readings
+from .programs import Programs, Readings
 
 
 def scope_of(node: Node) -> str:
@@ -21,9 +21,9 @@ def scope_of(node: Node) -> str:
 class Names:
     """The selectors of a graph's nodes."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._pasts, self._prefixes = bench.pasts, bench.subject.prefixes
-        self._products = Graph((), tuple(filter(is_product, bench.graph.walk())), ())
+    def __init__(self, programs: Programs) -> None:
+        self._pasts, self._prefixes = programs.provenances, programs.subject.prefixes
+        self._products = Graph((), tuple(filter(is_product, programs.graph.walk())), ())
         self._numbers = numbered_products(self._products)
 
     def weight(self, node: Node) -> str | None:
@@ -34,8 +34,8 @@ class Names:
         """The most telling selector that takes no product but this node and those `among`."""
         accepted = {node.origin, *among}
         for text in self._candidates(node):
-            taken = find_wishes(self._products, Policy(deny=[text]), self._pasts)[0]
-            chosen = {origin for origin, wish in taken.items() if wish.reason.startswith("deny=")}
+            taken = find_overrides(self._products, Policy(deny=[text]), self._pasts)[0]
+            chosen = {origin for origin, override in taken.items() if override.reason.startswith("deny=")}
             if chosen <= accepted and (node.origin in chosen or not is_product(node)):
                 return text
         return f"product:{self._numbers[node.origin]}" if is_product(node) else node.op
@@ -76,10 +76,10 @@ def cured(policy: Policy, faults: Sequence[Fault], names: Names) -> Policy:
     return replace(policy, deny=lists["deny"], wide=wide, allow=allow, reasons=reasons)  # type: ignore[arg-type]
 
 
-def within_range(bench: Bench, policy: Policy, fp32: Readings, headroom: float) -> Policy:
+def within_range(programs: Programs, policy: Policy, fp32: Readings, headroom: float) -> Policy:
     """`policy` with no value near overflow. This rewrites a few times, but compiles and runs nothing."""
-    names = Names(bench)
-    while faults := list(overflows(bench.trial(policy).sites, fp32, bench.half, headroom)):
+    names = Names(programs)
+    while faults := list(overflows(programs.trial(policy).sites, fp32, programs.half, headroom)):
         # Other nodes are often half only because a product's result is.
         faults = [fault for fault in faults if is_product(fault.node)] or faults
         better = cured(policy, faults, names)

@@ -188,9 +188,9 @@ def _parts(graph: Graph, *, rules: bool) -> Iterator[Any]:
         numbers.update((value, len(numbers)) for value in node.outputs)
         for body in node.bodies:
             yield from _parts(body, rules=rules)
-        if rules and node.rule is not None:
+        if rules and node.derivative is not None:
             try:
-                derivatives = node.rule(tuple(map(is_inexact, node.inputs)))
+                derivatives = node.derivative(tuple(map(is_inexact, node.inputs)))
             except Exception:  # A rule may refuse some operands. What cannot be seen cannot be equal.
                 yield object()
             else:
@@ -199,7 +199,7 @@ def _parts(graph: Graph, *, rules: bool) -> Iterator[Any]:
 
 
 def _settings(node: Node) -> Any:
-    if node.rule is not None:  # Its attributes are its body and its rule, made anew by each trace.
+    if node.derivative is not None:  # Its attributes are its body and its rule, made anew by each trace.
         return None
     return {
         name: _comparable(item) for name, item in node.attrs.items() if not (node.bodies and _is_body(name))

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from .._passes.precision.uses import is_product
 from ..graph._ir import Graph, Value
 from .kinks import is_choice
-from .programs import Bench, Readings, Slot
+from .programs import Programs, Readings, Slot
 from .sites import Site
 from .stats import distance
 
@@ -43,9 +43,9 @@ class Comparison(NamedTuple):
         return self.error / self.limit
 
 
-def default_tolerance(bench: Bench, sites: Iterable[Site]) -> float:
-    narrowest = "float8" if any(site.float8 for site in sites) else bench.half
-    return _TOLERANCE[narrowest] * math.sqrt(max(1, _depth(bench.graph) / _SHALLOW))
+def default_tolerance(programs: Programs, sites: Iterable[Site]) -> float:
+    narrowest = "float8" if any(site.float8 for site in sites) else programs.half
+    return _TOLERANCE[narrowest] * math.sqrt(max(1, _depth(programs.graph) / _SHALLOW))
 
 
 def _depth(graph: Graph) -> int:
@@ -66,9 +66,9 @@ def _carries(body: Graph, results: tuple[Value, ...]) -> bool:
     )
 
 
-def compare(bench: Bench, fp32: Readings, mixed: Readings, tolerance: float) -> list[Comparison]:
-    subject = bench.subject
-    flips = _flips(bench, fp32, mixed, tolerance)
+def compare(programs: Programs, fp32: Readings, mixed: Readings, tolerance: float) -> list[Comparison]:
+    subject = programs.subject
+    flips = _flips(programs, fp32, mixed, tolerance)
 
     def norms(slots: Iterable[Slot]) -> tuple[float, float]:
         errors = [(math.inf if mixed[s].nonfinite else mixed[s].norm, fp32[s].norm) for s in slots]
@@ -78,28 +78,28 @@ def compare(bench: Bench, fp32: Readings, mixed: Readings, tolerance: float) -> 
         return math.hypot(tolerance, _FLIP_SLACK * math.sqrt(flipped))
 
     def outputs() -> Iterator[Comparison]:
-        main = [i for i in bench.compared if i in subject.differentiated]
+        main = [i for i in programs.compared if i in subject.differentiated]
         whole = norms(("output", i) for i in main)[1]
         for i in main:
             error, size = norms([("output", i)])
             if subject.has_loss:
-                size = max(size, loss_terms(bench, fp32))
+                size = max(size, loss_terms(programs, fp32))
             elif fp32["output", i].size < _FEWEST_ELEMENTS:
                 size = whole
             yield Comparison("output", subject.outputs[i], _ratio(error, size), tolerance)
-        if others := [i for i in bench.compared if i not in main]:  # Metrics and running statistics.
+        if others := [i for i in programs.compared if i not in main]:  # Metrics and running statistics.
             error, size = norms(("output", i) for i in (*main, *others))
-            size = max(size, loss_terms(bench, fp32))
+            size = max(size, loss_terms(programs, fp32))
             yield Comparison("output", "all outputs", _ratio(error, size), limit(sum(flips.values())))
 
     def gradients() -> Iterator[Comparison]:
-        behind, whole = _flips_behind(bench, flips), norms(("input", i) for i in bench.varied)[1]
+        behind, whole = _flips_behind(programs, flips), norms(("input", i) for i in programs.varied)[1]
         groups: defaultdict[str, list[int]] = defaultdict(list)
-        for i in bench.varied:
+        for i in programs.varied:
             groups[subject.groups[i]].append(i)
         parts = [(name, members, 1) for name, members in groups.items()]
-        alone = (i for i in bench.weights if len(groups[subject.groups[i]]) > 1)
-        parts += [(bench.graph.inputs[i].name, [i], _WEIGHT_SLACK) for i in alone]
+        alone = (i for i in programs.weights if len(groups[subject.groups[i]]) > 1)
+        parts += [(programs.graph.inputs[i].name, [i], _WEIGHT_SLACK) for i in alone]
         for name, members, slack in parts:
             error, size = norms(("input", i) for i in members)
             few = sum(fp32["input", i].size for i in members) < _FEWEST_ELEMENTS
@@ -116,16 +116,16 @@ def _ratio(error: float, size: float) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
-def loss_terms(bench: Bench, fp32: Readings) -> float:
+def loss_terms(programs: Programs, fp32: Readings) -> float:
     """How large the loss would be if its terms had random signs. It can be nearer zero only by chance."""
-    pairs = ((fp32.get(("value", v)), fp32.get(("gradient", v))) for v in bench.last_arrays)
+    pairs = ((fp32.get(("value", v)), fp32.get(("gradient", v))) for v in programs.last_arrays)
     return max((x.norm * g.norm / math.sqrt(x.size) for x, g in pairs if x and g), default=0.0)
 
 
-def _flips(bench: Bench, fp32: Readings, mixed: Readings, tolerance: float) -> dict[object, float]:
+def _flips(programs: Programs, fp32: Readings, mixed: Readings, tolerance: float) -> dict[object, float]:
     """The share of each kink's elements that changed sides, as far as ordinary rounding explains it."""
     flips: dict[object, float] = {}
-    for origin, node in bench.kinks.items():
+    for origin, node in programs.kinks.items():
         wanted = fp32.get(("side", origin))
         error = distance(wanted, mixed.get(("side", origin)))
         if wanted and error and (is_choice(node) or ("gradient", node.outputs[0]) in fp32):
@@ -133,15 +133,19 @@ def _flips(bench: Bench, fp32: Readings, mixed: Readings, tolerance: float) -> d
     return flips
 
 
-def _flips_behind(bench: Bench, flips: dict[object, float]) -> list[float]:
+def _flips_behind(programs: Programs, flips: dict[object, float]) -> list[float]:
     """For each input, the flips that its gradient passes on its way back. A choice may move any gradient."""
     bits = {origin: 1 << i for i, origin in enumerate(flips)}
-    choices = sum(bits[origin] for origin, node in bench.kinks.items() if origin in bits and is_choice(node))
+    choices = sum(
+        bits[origin] for origin, node in programs.kinks.items() if origin in bits and is_choice(node)
+    )
     passed: defaultdict[Value, int] = defaultdict(lambda: choices)
-    for node in reversed(bench.graph.nodes):
+    for node in reversed(programs.graph.nodes):
         here = sum(bits.get(part.origin, 0) for part in Graph((), (node,), ()).walk())
         for value in node.outputs:
             here |= passed[value]
         for value in node.inputs:
             passed[value] |= here
-    return [sum(flips[o] for o, bit in bits.items() if passed[value] & bit) for value in bench.graph.inputs]
+    return [
+        sum(flips[o] for o, bit in bits.items() if passed[value] & bit) for value in programs.graph.inputs
+    ]

@@ -10,13 +10,13 @@ from ..lists._selector import parse
 from .fuse import fuse
 from .fusions.float8 import use_float8
 from .kernels import choose_kernels
-from .matching.edits import Fusion
+from .matching.edits import Outcome
 from .precision.assign import assign
 from .precision.casts import insert_casts
 from .precision.centring import centre_heads
-from .precision.overrides import Wishes, find_wishes
-from .precision.provenance import find_pasts
-from .recompute import choose_storage
+from .precision.overrides import Overrides, find_overrides
+from .precision.provenance import find_provenances
+from .recompute import plan_recomputation
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Rewrite:
     policy: Policy
     stages: dict[str, Graph]
     warnings: tuple[str, ...] = ()
-    fusions: tuple[Fusion, ...] = ()
+    fusions: tuple[Outcome, ...] = ()
 
     @property
     def before(self) -> Graph:
@@ -45,26 +45,26 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
     stages = {"traced": graph}
     if policy.level == "O0":
         return Rewrite(policy, stages)
-    pasts = find_pasts(graph)
-    wishes, unmatched = find_wishes(graph, policy, pasts)
-    fusions: list[Fusion] = []
+    provenances = find_provenances(graph)
+    overrides, unmatched = find_overrides(graph, policy, provenances)
+    fusions: list[Outcome] = []
     if policy.fuse:
-        stages["fuse"], fusions = fuse(graph, wishes)
-    stages["assign"] = assign(_latest(stages), policy, wishes)
+        stages["fuse"], fusions = fuse(graph, overrides)
+    stages["assign"] = assign(_latest(stages), policy, overrides)
     if policy.fuse:
-        stages["assign"], found = centre_heads(stages["assign"], pasts)
+        stages["assign"], found = centre_heads(stages["assign"], provenances)
         fusions += found
     stages["casts"] = insert_casts(stages["assign"])
     if policy.dtype == "float8":
-        stages["float8"], found = use_float8(stages["casts"], policy, wishes)
+        stages["float8"], found = use_float8(stages["casts"], policy, overrides)
         fusions += found
     if policy.fuse:
-        stages["kernels"], found = choose_kernels(_latest(stages), wishes)
+        stages["kernels"], found = choose_kernels(_latest(stages), overrides)
         fusions += found
-    stages["storage"] = choose_storage(_latest(stages))
+    stages["storage"] = plan_recomputation(_latest(stages))
     warnings = [
         *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
-        *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, wishes)),
+        *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, overrides)),
     ]
     return Rewrite(policy, stages, tuple(dict.fromkeys(warnings)), tuple(fusions))
 
@@ -73,9 +73,11 @@ def _no_match(selector: str) -> str:
     return f"The selector {selector!r} matches nothing. `.report(*args)` lists each product's selectors."
 
 
-def _stays_fp32_unasked(node: Node, wishes: Wishes) -> bool:
-    wish = wishes.get(node.origin)
-    meant = (wish is not None and wish.kind in ("deny", "keep")) or NUMERICAL_ROUTINES & {*node.origin.within}
+def _stays_fp32_unasked(node: Node, overrides: Overrides) -> bool:
+    override = overrides.get(node.origin)
+    meant = (override is not None and override.kind in ("deny", "keep")) or NUMERICAL_ROUTINES & {
+        *node.origin.within
+    }
     return not meant and hides_products(node)
 
 

@@ -7,9 +7,9 @@ from ..graph._ir import Graph, Node, Value
 from ..graph._products import asks_for_precision, dot_dimensions
 from .fusions.attention import fuse_attention
 from .matching.axes import Mismatch
-from .matching.constants import Sketches
-from .matching.edits import Changes, Fusion, changed, is_enterable, is_kept
-from .precision.overrides import Wishes
+from .matching.constants import Constants
+from .matching.edits import Changes, Outcome, changed, is_enterable, is_kept
+from .precision.overrides import Overrides
 from .precision.uses import is_product
 
 # Several times the longest attention that a framework traces. It bounds the search from each product.
@@ -17,20 +17,20 @@ _MOST_NODES = 128
 _EXPONENTIALS = frozenset({"exp", "softmax", "log_softmax"})
 
 
-def fuse(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
+def fuse(graph: Graph, overrides: Overrides) -> tuple[Graph, list[Outcome]]:
     """Attention that becomes a node is not yet reported: the `kernels` pass says how it will run."""
-    sketches, missed = Sketches(graph), list[Fusion]()
+    constants, missed = Constants(graph), list[Outcome]()
 
     def visit(body: Graph) -> Graph:
         changes: Changes = {}
-        for first, between, seconds, escapes in _candidates(body, sketches):
-            if any(node.decision is not None or is_kept(node, wishes) for node in (first, *seconds)):
+        for first, between, seconds, escapes in _candidates(body, constants):
+            if any(node.decision is not None or is_kept(node, overrides) for node in (first, *seconds)):
                 continue
             try:
-                _check(first, between, seconds, escapes, wishes, changes)
-                fused = fuse_attention(first, between, seconds[0], sketches)
+                _check(first, between, seconds, escapes, overrides, changes)
+                fused = fuse_attention(first, between, seconds[0], constants)
             except Mismatch as mismatch:
-                missed.append(Fusion("attention", first.origin, False, str(mismatch)))
+                missed.append(Outcome("attention", first.origin, False, str(mismatch)))
             else:
                 changes |= dict.fromkeys((first, *between), ()) | {seconds[0]: (fused,)}
         for node in body.nodes:
@@ -41,9 +41,9 @@ def fuse(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
     return visit(graph), missed
 
 
-def _candidates(graph: Graph, sketches: Sketches) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
+def _candidates(graph: Graph, constants: Constants) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
     """A product, the nodes that depend on it up to the next products, those, and whether any is an output."""
-    readers, outputs = sketches.readers, set(graph.outputs)
+    readers, outputs = constants.readers, set(graph.outputs)
     before_exp: set[Value] = set()
     for node in reversed(graph.nodes):
         if not is_product(node) and (_is_exponential(node) or not before_exp.isdisjoint(node.outputs)):
@@ -66,7 +66,7 @@ def _candidates(graph: Graph, sketches: Sketches) -> Iterator[tuple[Node, list[N
         mixes = any(len(second.outputs[0].shape) > 0 for second in seconds)
         if not pending and mixes and _has_softmax(between):
             escapes = any(not outputs.isdisjoint(node.outputs) for node in (first, *between))
-            yield first, sorted(between, key=sketches.positions.__getitem__), list(seconds), escapes
+            yield first, sorted(between, key=constants.positions.__getitem__), list(seconds), escapes
 
 
 def _is_exponential(node: Node) -> bool:
@@ -84,14 +84,14 @@ def _check(
     between: list[Node],
     seconds: list[Node],
     escapes: bool,
-    wishes: Wishes,
+    overrides: Overrides,
     changes: Changes,
 ) -> None:
     inside = (part for node in between for body in node.bodies for part in body.walk())
     for node in (first, *between, *inside, *seconds):
-        wish = wishes.get(node.origin)
-        if wish is not None and wish.kind == "deny":
-            raise Mismatch(f"its {node.op} is kept in fp32 ({wish.reason})")
+        override = overrides.get(node.origin)
+        if override is not None and override.kind == "deny":
+            raise Mismatch(f"its {node.op} is kept in fp32 ({override.reason})")
     if escapes or len(seconds) > 1:
         raise Mismatch("its scores or weights are read elsewhere")
     if any(map(asks_for_precision, (first, *seconds))):

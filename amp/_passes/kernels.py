@@ -14,12 +14,12 @@ from .fusions.padding import padded_product
 from .fusions.pick import compared_pick
 from .fusions.pooling import remembering_pool
 from .fusions.variance import one_pass_variance
-from .matching.constants import Sketches
-from .matching.edits import Changes, Fusion, changed, is_enterable, is_kept
-from .precision.overrides import Wishes
+from .matching.constants import Constants
+from .matching.edits import Changes, Outcome, changed, is_enterable, is_kept
+from .precision.overrides import Overrides
 
 # Gives nothing for a node that is none of its business.
-Chooser = Callable[[Node, Sketches], tuple[Changes, list[Fusion]] | None]
+Chooser = Callable[[Node, Constants], tuple[Changes, list[Outcome]] | None]
 _CHOOSERS: tuple[Chooser, ...] = (
     cudnn_attention,
     fused_cross_entropy,
@@ -31,13 +31,13 @@ _CHOOSERS: tuple[Chooser, ...] = (
 )
 
 
-def choose_kernels(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
+def choose_kernels(graph: Graph, overrides: Overrides) -> tuple[Graph, list[Outcome]]:
     """Offer each node to the choosers, until one changes something."""
-    sketches, fusions = Sketches(graph), list[Fusion]()
+    constants, fusions = Constants(graph), list[Outcome]()
 
     def is_open(node: Node, changes: Changes) -> bool:
-        denied = node.origin in wishes and wishes[node.origin].kind == "deny"
-        return not (denied or is_kept(node, wishes) or node in changes)
+        denied = node.origin in overrides and overrides[node.origin].kind == "deny"
+        return not (denied or is_kept(node, overrides) or node in changes)
 
     def visit(body: Graph) -> Graph:
         changes: Changes = {}
@@ -45,7 +45,7 @@ def choose_kernels(graph: Graph, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
             if is_enterable(node):
                 changes[node] = (replace(node, bodies=tuple(map(visit, node.bodies))),)
             elif is_open(node, changes):
-                for made, found in filter(None, (choose(node, sketches) for choose in _CHOOSERS)):
+                for made, found in filter(None, (choose(node, constants) for choose in _CHOOSERS)):
                     if all(is_open(old, changes) for old in made):
                         changes |= made
                         fusions.extend(found)

@@ -38,10 +38,10 @@ _SETTLE = OpCall("copy", settled, 1, (True,), (), None)
 _LINEAR = frozenset({CAST, "add", "add_any", "sub", "neg", "bias_add", "reduce_sum", "iota"})
 
 
-def choose_storage(graph: Graph) -> Graph:
+def plan_recomputation(graph: Graph) -> Graph:
     # A user's checkpoint or derivative rule has already said what to keep.
     nodes = tuple(
-        replace(node, bodies=tuple(map(choose_storage, node.bodies)))
+        replace(node, bodies=tuple(map(plan_recomputation, node.bodies)))
         if is_enterable(node) and node.op != "remat2"
         else node
         for node in graph.nodes

@@ -217,7 +217,7 @@ def _leaf(item: _Item) -> Group | Node:
         names = ("condition", "body") if node.op == "while" else [f"branch {i}" for i in range(len(bodies))]
         bodies = [[Group(name, "body", body)] for name, body in zip(names, bodies, strict=True) if body]
     label = node.op
-    if node.rule is not None:
+    if node.derivative is not None:
         label = _compat.function_name(node.attrs["call_jaxpr"])
     elif node.op == "scan":
         label = f"scan \u00d7{node.attrs['length']}"

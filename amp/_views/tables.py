@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .._passes import Rewrite
 from .._passes.precision.overrides import _selects, numbered_products
-from .._passes.precision.provenance import Pasts, find_pasts
+from .._passes.precision.provenance import Provenances, find_provenances
 from .._passes.precision.uses import is_product
 from ..graph._ir import CAST, Node, Origin
 from ..graph._products import flops, runs
@@ -72,16 +72,18 @@ def fusion_section(rewrite: Rewrite) -> Section:
 
 def product_selectors(rewrite: Rewrite) -> dict[Origin, list[str]]:
     """The selectors that name each traced product."""
-    numbers, pasts = numbered_products(rewrite.before), find_pasts(rewrite.before)
+    numbers, provenances = numbered_products(rewrite.before), find_provenances(rewrite.before)
     products = filter(is_product, rewrite.before.walk())
-    return {node.origin: [f"product:{numbers[node.origin]}", *_names(node, pasts)] for node in products}
+    return {node.origin: [f"product:{numbers[node.origin]}", *_names(node, provenances)] for node in products}
 
 
-def _names(node: Node, pasts: Pasts) -> Iterator[str]:
+def _names(node: Node, provenances: Provenances) -> Iterator[str]:
     if node.origin.scope:
         yield f"scope:{'/'.join(node.origin.scope)}"
     if is_product(node):
-        yield from (f"param:{path}" for value in node.inputs[:2] for path in sorted(pasts[value].weights))
+        yield from (
+            f"param:{path}" for value in node.inputs[:2] for path in sorted(provenances[value].weights)
+        )
 
 
 def _product_section(rewrite: Rewrite) -> Section:
@@ -147,8 +149,8 @@ def _first_split(group: Group) -> int:
 
 def why(rewrite: Rewrite, selector: str) -> Sheet | None:
     """The precision of each node that `selector` picks, with the reason. None if it picks none."""
-    pasts = find_pasts(rewrite.before)
-    picks = _picker(rewrite, selector, pasts)
+    provenances = find_provenances(rewrite.before)
+    picks = _picker(rewrite, selector, provenances)
     after = {node.origin: node for node in rewrite.after.walk() if node.op != CAST}
     nodes = {old.origin: old for old in rewrite.before.walk() if picks(old)}
     groups: defaultdict[Row, list[Node]] = defaultdict(list)
@@ -168,7 +170,7 @@ def why(rewrite: Rewrite, selector: str) -> Sheet | None:
         return None
     rows = []
     for (op, now, reason, source), same in groups.items():
-        where = "  ".join(_names(same[0], pasts))
+        where = "  ".join(_names(same[0], provenances))
         more = f" and {len(same) - 1:,} more" if where and len(same) > 1 else ""
         rows.append((op, f"{len(same):,}", now, reason, where + more, source))
     title = f"{selector} matches {counted(sum(map(len, groups.values())), 'node')}"
@@ -177,7 +179,7 @@ def why(rewrite: Rewrite, selector: str) -> Sheet | None:
     return Sheet(title, [], [section, fusion_section(Rewrite(rewrite.policy, rewrite.stages, (), fusions))])
 
 
-def _picker(rewrite: Rewrite, text: str, pasts: Pasts) -> Callable[[Node], bool]:
+def _picker(rewrite: Rewrite, text: str, provenances: Provenances) -> Callable[[Node], bool]:
     if re.fullmatch(r"[^:]+\.py:\d+", text):
         return lambda node: str(node.origin.source) == text.rpartition("/")[2]
     try:
@@ -187,4 +189,4 @@ def _picker(rewrite: Rewrite, text: str, pasts: Pasts) -> Callable[[Node], bool]
             return lambda node: node.op == text
         raise
     numbers = numbered_products(rewrite.before)
-    return lambda node: _selects(selector, node, pasts, numbers)
+    return lambda node: _selects(selector, node, provenances, numbers)

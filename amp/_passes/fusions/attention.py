@@ -14,20 +14,20 @@ from ...graph._kernels.attention.plan import Edit, Plan, masks, planned_attentio
 from ...graph._op import OpCall
 from ...graph._products import dot_dimensions
 from ..matching.axes import Axis, Layout, Mismatch, axes_of, finest, fresh
-from ..matching.constants import Sketches
+from ..matching.constants import Constants
 from ..matching.softmax import Meaning, Step, follow
 
 Group = tuple[Axis, ...]
 
 
-def fuse_attention(first: Node, between: Sequence[Node], second: Node, sketches: Sketches) -> Node:
+def fuse_attention(first: Node, between: Sequence[Node], second: Node, constants: Constants) -> Node:
     """The node that computes `second`'s result from the operands of both products. Raises `Mismatch`."""
     if not all(isinstance(n, int) and n for node in (first, second) for v in node.inputs for n in v.shape):
         raise Mismatch("its sizes are symbolic or zero")
     lhs = tuple(map(fresh, first.inputs[0].shape))
     rhs, scores = _product_layouts(first, 0, lhs)
     meanings = {first.outputs[0]: Meaning("scores", scores)}
-    follow(between, meanings, sketches)
+    follow(between, meanings, constants)
 
     found = [meanings.get(value) for value in second.inputs]
     side = found.index(None) ^ 1 if None in found else 0
@@ -40,10 +40,10 @@ def fuse_attention(first: Node, between: Sequence[Node], second: Node, sketches:
     query_side = 0 if keys <= {*axes_of(rhs)} else 1
     query, key = (lhs, rhs) if query_side == 0 else (rhs, lhs)
     given = (query, key, value, result)
-    plan, sizes = _plan(given, keys, axes_of(scores), weights.steps, second.outputs[0], sketches)
+    plan, sizes = _plan(given, keys, axes_of(scores), weights.steps, second.outputs[0], constants)
 
     extras = tuple(step.operand for step in weights.steps if step.operand)
-    plan, causal = _simplified(plan, [sketches(extra).data for extra in extras], sizes, weights.fragile)
+    plan, causal = _simplified(plan, [constants(extra).data for extra in extras], sizes, weights.fragile)
     scale = math.prod(step.number for step in weights.steps if step.kind == "scale")
     data = (first.inputs[query_side], first.inputs[query_side ^ 1], second.inputs[side ^ 1])
     inputs = (*data, *(extras if plan.edits else ()))
@@ -77,7 +77,7 @@ def _plan(
     scores: Group,
     steps: Sequence[Step],
     output: Value,
-    sketches: Sketches,
+    constants: Constants,
 ) -> tuple[Plan, Sizes]:
     query, key, value, result = map(axes_of, given)
     shared, rows = _among(query, key, scores), _without(_among(query, scores), key)
@@ -111,7 +111,7 @@ def _plan(
         return tuple(tuple(numbers[axis] for axis in finest(group)) for group in layout)
 
     def edit(step: Step) -> Edit:
-        shape = sketches(step.operand).shape if step.operand else ()
+        shape = constants(step.operand).shape if step.operand else ()
         varying = (group if n > 1 else () for group, n in zip(step.layout, shape, strict=False))
         return Edit(step.kind, step.number, numbered(varying))
 
@@ -134,7 +134,7 @@ def _without(axes: Group, others: Group) -> Group:
     return tuple(axis for axis in axes if axis not in others)
 
 
-def _simplified(plan: Plan, constants: list[Any], sizes: Sizes, fragile: bool) -> tuple[Plan, bool]:
+def _simplified(plan: Plan, known: list[Any], sizes: Sizes, fragile: bool) -> tuple[Plan, bool]:
     """The plan without its edits if they mask nothing or are causal, and whether they are causal."""
     factor = 1.0
     for edit in reversed(plan.edits):
@@ -142,9 +142,9 @@ def _simplified(plan: Plan, constants: list[Any], sizes: Sizes, fragile: bool) -
         if edit.kind in ("keep", "drop") and edit.number * factor > MASKED:
             raise Mismatch("its mask is scaled down afterwards")
     rows_may_be_empty = True
-    if all(data is not None for data in constants):
+    if all(data is not None for data in known):
         with np.errstate(all="ignore"):
-            keep, offset = masks(plan, constants, np)
+            keep, offset = masks(plan, known, np)
         untouched, hidden = keep & (offset == 0), offset <= MASKED
         if untouched.all():
             return replace(plan, edits=()), False

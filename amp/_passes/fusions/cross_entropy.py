@@ -17,8 +17,8 @@ from ...graph._kernels.wide import with_result_sharding
 from ...graph._op import OpCall
 from ...graph._recompute import recomputing
 from ..matching.axes import Axis, Mismatch, axes_of, finest, fresh
-from ..matching.constants import Sketches
-from ..matching.edits import Changes, Fusion
+from ..matching.constants import Constants
+from ..matching.edits import Changes, Outcome
 from ..matching.softmax import Meaning, follow
 from .padding import padded_columns, plain_half_dot
 from .pick import Gather, as_gathered, chosen_classes, one_per_row
@@ -26,13 +26,13 @@ from .pick import Gather, as_gathered, chosen_classes, one_per_row
 _MOST_NODES = 64
 
 
-def fused_cross_entropy(product: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]] | None:
+def fused_cross_entropy(product: Node, constants: Constants) -> tuple[Changes, list[Outcome]] | None:
     if plain_half_dot(product) is None:
         return None
     if product.outputs[0].shape[-1:] < (2,):
         return None
-    logits, *addends = _with_addends(product.outputs[0], sketches)
-    found = _loss_nodes(logits, sketches)
+    logits, *addends = _with_addends(product.outputs[0], constants)
+    found = _loss_nodes(logits, constants)
     if found is None:
         return None
     anchor, replaced, options = found
@@ -49,14 +49,14 @@ def fused_cross_entropy(product: Node, sketches: Sketches) -> tuple[Changes, lis
     changes: Changes = {product: nodes, anchor: (loss,), **dict.fromkeys(replaced, ())}
     return changes, [
         *fusions,
-        Fusion("cross-entropy", anchor.origin, True, "no fp32 copy of half logits is stored"),
+        Outcome("cross-entropy", anchor.origin, True, "no fp32 copy of half logits is stored"),
     ]
 
 
-def _with_addends(logits: Value, sketches: Sketches) -> tuple[Value, Value | None, Value | None]:
+def _with_addends(logits: Value, constants: Constants) -> tuple[Value, Value | None, Value | None]:
     """The logits after widening and adding, then the bias for each class and the offset for each row."""
     bias = offset = None
-    while len(readers := sketches.readers[logits]) == 1:
+    while len(readers := constants.readers[logits]) == 1:
         (node,), (*rows, classes) = readers, logits.shape
         other = node.inputs[-1] if node.inputs[0] is logits else node.inputs[0]
         adds = node.op == "add" or (node.op == "bias_add" and node.attrs["axis"] == len(rows))
@@ -70,12 +70,12 @@ def _with_addends(logits: Value, sketches: Sketches) -> tuple[Value, Value | Non
     return logits, bias, offset
 
 
-def _loss_nodes(logits: Value, sketches: Sketches) -> tuple[Node, list[Node], dict[str, Any]] | None:
+def _loss_nodes(logits: Value, constants: Constants) -> tuple[Node, list[Node], dict[str, Any]] | None:
     """The node that takes the labels, the logsumexp beside it if there is one, and how to compute them."""
     layout = tuple(map(fresh, logits.shape))
     meanings = {logits: Meaning("scores", layout)}
     takers, sums = [], []
-    for node in _downstream(logits, meanings, sketches):
+    for node in _downstream(logits, meanings, constants):
         given = meanings.get(node.inputs[0])
         if (
             node.op in ("gather", "softmax_cross_entropy")
@@ -85,7 +85,7 @@ def _loss_nodes(logits: Value, sketches: Sketches) -> tuple[Node, list[Node], di
             takers.append((node, given))
             continue
         try:
-            follow([node], meanings, sketches)
+            follow([node], meanings, constants)
         except Mismatch:
             continue  # It goes on reading what it read.
         if node.outputs[0] in meanings and meanings[node.outputs[0]].kind == "log sum":
@@ -107,30 +107,30 @@ def _loss_nodes(logits: Value, sketches: Sketches) -> tuple[Node, list[Node], di
         plain = raw and taker.attrs.get("axis") == len(operand.shape) - 1 and not taker.inputs[1].castable
         return (taker, [], {"gather": None, "ignore_index": taker.attrs["ignore_index"]}) if plain else None
 
-    gather = one_per_row(taker, sketches)
+    gather = one_per_row(taker, constants)
     if gather is None or gather.axis != len(operand.shape) - 1:
         return None
     if meaning.kind == "log weights":
         return taker, [], {"gather": gather}
     # The fused node takes the gather's place, so nothing may read the logsumexp before it.
-    place = sketches.positions[taker]
+    place = constants.positions[taker]
     for node, total in sums:
-        in_time = all(sketches.positions[reader] > place for reader in sketches.readers[node.outputs[0]])
+        in_time = all(constants.positions[reader] > place for reader in constants.readers[node.outputs[0]])
         if raw and in_time and is_plain(total, rows) and dtypes_of(node.outputs) == (FLOAT32,):
             return taker, [node], {"gather": gather}
     return None
 
 
-def _downstream(logits: Value, meanings: dict[Value, Meaning], sketches: Sketches) -> Iterator[Node]:
+def _downstream(logits: Value, meanings: dict[Value, Meaning], constants: Constants) -> Iterator[Node]:
     """In order, the readers of the values that the caller has given a meaning so far."""
-    pending = set(sketches.readers[logits][:_MOST_NODES])
+    pending = set(constants.readers[logits][:_MOST_NODES])
     for _ in range(_MOST_NODES):
         if not pending:
             return
-        pending.remove(node := min(pending, key=sketches.positions.__getitem__))
+        pending.remove(node := min(pending, key=constants.positions.__getitem__))
         if node.outputs:
             yield node
-        pending.update(r for v in node.outputs if v in meanings for r in sketches.readers[v][:_MOST_NODES])
+        pending.update(r for v in node.outputs if v in meanings for r in constants.readers[v][:_MOST_NODES])
 
 
 def _recomputed_loss(*operands: Array | None, out_sharding: Any = None, **attrs: Any) -> Any:

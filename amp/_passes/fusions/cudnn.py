@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from ...graph._ir import HALF_TYPES, Node
 from ...graph._kernels.attention.cudnn import Sizes, why_not_cudnn
-from ..matching.constants import Sketches
-from ..matching.edits import Changes, Fusion
+from ..matching.constants import Constants
+from ..matching.edits import Changes, Outcome
 
 
-def cudnn_attention(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | None:
+def cudnn_attention(node: Node, _: Constants) -> tuple[Changes, list[Outcome]] | None:
     if node.op != "attention" or node.call is None or node.decision is None:
         return None
     query, key, value, *_masks = node.inputs
@@ -18,8 +18,8 @@ def cudnn_attention(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | N
     else:
         refusal = f"it stays in fp32: {node.decision.reason}"
     if refusal is not None:
-        return {}, [Fusion("attention", node.origin, False, f"recognised, but {refusal}")]
+        return {}, [Outcome("attention", node.origin, False, f"recognised, but {refusal}")]
     fused = replace(node, attrs={**node.attrs, "cudnn": True}, call=node.call.with_attrs(cudnn=True))
     return {node: (fused,)}, [
-        Fusion("attention", node.origin, True, "cuDNN's kernel never stores the scores")
+        Outcome("attention", node.origin, True, "cuDNN's kernel never stores the scores")
     ]

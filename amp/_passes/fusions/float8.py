@@ -10,24 +10,24 @@ from ...graph._ir import Decision, Graph, Node
 from ...graph._kernels.float8 import float8_matmul, has_float8_units
 from ...graph._products import Dimensions, contraction
 from ...lists import Policy
-from ..matching.edits import Fusion, is_enterable, is_kept
-from ..precision.overrides import Wishes
-from ..precision.provenance import find_pasts
+from ..matching.edits import Outcome, is_enterable, is_kept
+from ..precision.overrides import Overrides
+from ..precision.provenance import find_provenances
 from ..precision.uses import Use, find_uses
 from .padding import computed_by, plain_half_dot
 
 _ALIGNED = 16
 
 
-def use_float8(graph: Graph, policy: Policy, wishes: Wishes) -> tuple[Graph, list[Fusion]]:
-    pasts = find_pasts(graph)
-    uses, fusions = find_uses(graph, pasts, {}), list[Fusion]()
+def use_float8(graph: Graph, policy: Policy, overrides: Overrides) -> tuple[Graph, list[Outcome]]:
+    provenances = find_provenances(graph)
+    uses, fusions = find_uses(graph, provenances, {}), list[Outcome]()
     detail = "E4M3 operands and E5M2 gradients, each scaled by its largest value"
     if not has_float8_units():
         detail += f"; emulated, as {_compat.device_kind()} has no FP8 units"
 
     def refusal(node: Node, dimensions: Dimensions) -> str | None:
-        weights = [side for side in (1, 0) if pasts[node.inputs[side]].branch < 0]
+        weights = [side for side in (1, 0) if provenances[node.inputs[side]].branch < 0]
         if not weights:
             return "it reads no weight"
         if Use.PRODUCT not in uses[node.outputs[0]]:
@@ -44,14 +44,14 @@ def use_float8(graph: Graph, policy: Policy, wishes: Wishes) -> tuple[Graph, lis
         if is_enterable(node):
             return replace(node, bodies=tuple(map(visit, node.bodies)))
         dimensions = plain_half_dot(node)
-        if dimensions is None or node.decision is None or is_kept(node, wishes):
+        if dimensions is None or node.decision is None or is_kept(node, overrides):
             return node
         reason = refusal(node, dimensions)
-        fusions.append(Fusion("float8", node.origin, reason is None, reason or detail))
+        fusions.append(Outcome("float8", node.origin, reason is None, reason or detail))
         if reason is not None:
             return node
         decision = Decision(node.decision.operands, node.decision.results, f"a large weight matmul: {detail}")
-        weight = int(pasts[node.inputs[1]].branch < 0)
+        weight = int(provenances[node.inputs[1]].branch < 0)
         computed = computed_by(float8_matmul, node, dimensions, operands="float8_e4m3fn", weight=weight)
         return replace(computed, decision=decision)
 

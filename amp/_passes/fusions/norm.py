@@ -13,22 +13,22 @@ from jax import Array
 from ...graph._ir import FLOAT32, Decision, Node, Value, dtypes_of
 from ...graph._kernels.variance import normalised
 from ...graph._op import OpCall
-from ..matching.constants import Sketches
-from ..matching.edits import Changes, Fusion
+from ..matching.constants import Constants
+from ..matching.edits import Changes, Outcome
 from .variance import FEWEST_TERMS, is_statistic
 
 
-def folded_affine(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]] | None:
-    if node.op != "sub" or node.outputs[0].dtype != FLOAT32 or not is_statistic(node.inputs[1], sketches):
+def folded_affine(node: Node, constants: Constants) -> tuple[Changes, list[Outcome]] | None:
+    if node.op != "sub" or node.outputs[0].dtype != FLOAT32 or not is_statistic(node.inputs[1], constants):
         return None
     (x, mean), last = node.inputs, node
     if x.shape != node.outputs[0].shape or not all(isinstance(size, int) for size in x.shape):
         return None
     steps: list[tuple[str, Value]] = []
-    while step := _next_step(last.outputs[0], [mean, *(other for _, other in steps)], sketches):
+    while step := _next_step(last.outputs[0], [mean, *(other for _, other in steps)], constants):
         last, other = step
         steps.append((last.op, other))
-        if len(sketches.readers[last.outputs[0]]) > 1:
+        if len(constants.readers[last.outputs[0]]) > 1:
             break  # The others would compute it again, the slow way.
     if len(steps) < 2:
         return None
@@ -40,13 +40,13 @@ def folded_affine(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]
     )
     # The subtraction stays for its other readers. Listing it lets a `deny` on it stop the fold.
     return {node: (node,), last: (folded,)}, [
-        Fusion("norm", last.origin, True, "its gradient takes two sums")
+        Outcome("norm", last.origin, True, "its gradient takes two sums")
     ]
 
 
-def _next_step(value: Value, so_far: list[Value], sketches: Sketches) -> tuple[Node, Value] | None:
+def _next_step(value: Value, so_far: list[Value], constants: Constants) -> tuple[Node, Value] | None:
     """A reader that scales or shifts `value`, if all the operands together are still far smaller."""
-    for reader in sketches.readers[value]:
+    for reader in constants.readers[value]:
         if reader.op not in ("mul", "div", "add") or reader.call or reader.outputs[0].shape != value.shape:
             continue
         other = reader.inputs[reader.inputs[0] is value]

@@ -13,8 +13,8 @@ from ...graph._ir import HALF_TYPES, Decision, Node, Value
 from ...graph._kernels.wide import multiply
 from ...graph._op import OpCall
 from ...graph._products import Dimensions, dot_dimensions, flops
-from ..matching.constants import Sketches
-from ..matching.edits import Changes, Fusion
+from ..matching.constants import Constants
+from ..matching.edits import Changes, Outcome
 
 _ALIGNED = 8
 _MULTIPLE = 64
@@ -25,12 +25,12 @@ _FEWEST_FLOPS = 1 << 22
 Extra = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def padded_product(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | None:
+def padded_product(node: Node, _: Constants) -> tuple[Changes, list[Outcome]] | None:
     padded = _with_zeros(node, keep_columns=False)
     return None if padded is None else ({node: (padded[0],)}, [padded[1]])
 
 
-def padded_columns(node: Node) -> tuple[tuple[Node, ...], list[Fusion]]:
+def padded_columns(node: Node) -> tuple[tuple[Node, ...], list[Outcome]]:
     """The product with any zero columns left on its result, and then a node that cuts them off."""
     padded = _with_zeros(node, keep_columns=True)
     if padded is None:
@@ -45,7 +45,7 @@ def padded_columns(node: Node) -> tuple[tuple[Node, ...], list[Fusion]]:
     return (replace(product, outputs=(whole,)), cut), [fusion]
 
 
-def _with_zeros(node: Node, *, keep_columns: bool) -> tuple[Node, Fusion] | None:
+def _with_zeros(node: Node, *, keep_columns: bool) -> tuple[Node, Outcome] | None:
     dimensions = plain_half_dot(node)
     if dimensions is None or flops(node) < _FEWEST_FLOPS:
         return None
@@ -59,7 +59,7 @@ def _with_zeros(node: Node, *, keep_columns: bool) -> tuple[Node, Fusion] | None
     if not sizes:
         return None
     padded = computed_by(_padded, node, dimensions, padding=extra, keep_columns=keep_columns)
-    return padded, Fusion("padding", node.origin, True, f"padded {' and '.join(sizes)} for the matrix units")
+    return padded, Outcome("padding", node.origin, True, f"padded {' and '.join(sizes)} for the matrix units")
 
 
 def plain_half_dot(node: Node) -> Dimensions | None:

@@ -12,8 +12,8 @@ from ...graph._ir import FLOAT32, Node, Value
 from ...graph._kernels.variance import pick
 from ...graph._kernels.wide import with_result_sharding
 from ...graph._op import OpCall
-from ..matching.constants import Sketch, Sketches
-from ..matching.edits import Changes, Fusion
+from ..matching.constants import Constants, Folded
+from ..matching.edits import Changes, Outcome
 
 
 @dataclass(frozen=True)
@@ -27,42 +27,42 @@ class Gather:
     fill: float
 
 
-def compared_pick(node: Node, sketches: Sketches) -> tuple[Changes, list[Fusion]] | None:
+def compared_pick(node: Node, constants: Constants) -> tuple[Changes, list[Outcome]] | None:
     """For a cross-entropy that is too unusual to be fused whole."""
-    gather = one_per_row(node, sketches) if node.op == "gather" and node.call is None else None
-    if gather is None or not _is_near_softmax(node.inputs[0], sketches):
+    gather = one_per_row(node, constants) if node.op == "gather" and node.call is None else None
+    if gather is None or not _is_near_softmax(node.inputs[0], constants):
         return None
     attrs: Any = (("gather", gather), ("shape", node.outputs[0].shape))
     sharding = node.outputs[0].aval.sharding
     attrs += (("out_sharding", sharding if sharding.mesh.explicit_axes else None),)
     picked = replace(node, call=OpCall("gather", _picked, 1, (True, True), attrs, None))
     return {node: (picked,)}, [
-        Fusion("cross-entropy", node.origin, True, "its labels are picked without a scatter")
+        Outcome("cross-entropy", node.origin, True, "its labels are picked without a scatter")
     ]
 
 
-def _is_near_softmax(value: Value, sketches: Sketches) -> bool:
+def _is_near_softmax(value: Value, constants: Constants) -> bool:
     """Logits, shifted or not, and log-probabilities are a step or two from a reader that is part of one."""
     for _ in range(3):
         if any(
-            r.op in ("exp", "reduce_max", "log_softmax", "custom_jvp_call") for r in sketches.readers[value]
+            r.op in ("exp", "reduce_max", "log_softmax", "custom_jvp_call") for r in constants.readers[value]
         ):
             return True
-        node = sketches.producers.get(value)
+        node = constants.producers.get(value)
         if node is None or not node.inputs:
             break
         value = node.inputs[0]
     return False
 
 
-def one_per_row(node: Node, sketches: Sketches) -> Gather | None:
+def one_per_row(node: Node, constants: Constants) -> Gather | None:
     (operand, indices), numbers = node.inputs, node.attrs["dimension_numbers"]
     fixed = all(isinstance(size, int) and size for size in (*operand.shape, *indices.shape))
     if not (fixed and operand.dtype == FLOAT32 and math.prod(node.attrs["slice_sizes"]) == 1):
         return None
     # The operand axis that each axis of the indices runs along.
     along = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    for axis, column in zip(numbers.start_index_map, _columns(indices, sketches), strict=False):
+    for axis, column in zip(numbers.start_index_map, _columns(indices, constants), strict=False):
         varying = [d for d, size in enumerate(column.shape) if size > 1]
         counts = column.data is not None and np.array_equal(column.data.ravel(), range(operand.shape[axis]))
         if counts and len(varying) == 1:
@@ -76,12 +76,12 @@ def one_per_row(node: Node, sketches: Sketches) -> Gather | None:
     return Gather(operand.shape, classes[0], numbers, node.attrs["mode"], fill)
 
 
-def _columns(indices: Value, sketches: Sketches) -> list[Sketch]:
+def _columns(indices: Value, constants: Constants) -> list[Folded]:
     """The index for each operand axis, as `x[i, j]` joins them."""
-    node = sketches.producers.get(indices)
+    node = constants.producers.get(indices)
     if node is None or node.op != "concatenate" or len(node.inputs) != indices.shape[-1]:
         return []
-    return list(map(sketches, node.inputs)) if node.attrs["dimension"] == len(indices.shape) - 1 else []
+    return list(map(constants, node.inputs)) if node.attrs["dimension"] == len(indices.shape) - 1 else []
 
 
 def chosen_classes(indices: Array, gather: Gather, mode: Any = None) -> Array:

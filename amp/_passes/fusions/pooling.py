@@ -6,11 +6,11 @@ from dataclasses import replace
 from ...graph._ir import Node
 from ...graph._kernels.pooling import MOST_TAPS, max_pool
 from ...graph._op import OpCall
-from ..matching.constants import Sketches
-from ..matching.edits import Changes, Fusion
+from ..matching.constants import Constants
+from ..matching.edits import Changes, Outcome
 
 
-def remembering_pool(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | None:
+def remembering_pool(node: Node, _: Constants) -> tuple[Changes, list[Outcome]] | None:
     if node.op != "reduce_window_max" or node.call is not None or not node.inputs[0].castable:
         return None
     window, dilations = (
@@ -26,4 +26,4 @@ def remembering_pool(node: Node, _: Sketches) -> tuple[Changes, list[Fusion]] | 
         ("padding", node.attrs["padding"]),
     )
     pool = replace(node, call=OpCall(node.op, max_pool, 1, (True,), attrs, None))
-    return {node: (pool,)}, [Fusion("pooling", node.origin, True, "its gradient needs no scatter")]
+    return {node: (pool,)}, [Outcome("pooling", node.origin, True, "its gradient needs no scatter")]

@@ -29,10 +29,10 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which, cases),
 }
 _MOVES = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "dynamic_slice")
-_SKETCHED = frozenset({*_ELEMENTWISE, *_MOVES, "iota"})
+_FOLDED = frozenset({*_ELEMENTWISE, *_MOVES, "iota"})
 
 
-class Sketch(NamedTuple):
+class Folded(NamedTuple):
     """`shape` has 1 on every axis that the value is constant along. `data`, if known, has that shape."""
 
     shape: tuple[int, ...]
@@ -43,13 +43,13 @@ class Sketch(NamedTuple):
         return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
 
 
-class Sketches:
+class Constants:
     """One graph's wiring and sketches, on demand. Every layer builds the same mask; it is made once."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._of_value: dict[Value, Sketch] = {}
-        self._of_work: dict[Hashable, Sketch] = {}
+        self._of_value: dict[Value, Folded] = {}
+        self._of_work: dict[Hashable, Folded] = {}
 
     @functools.cached_property
     def producers(self) -> dict[Value, Node]:
@@ -75,64 +75,64 @@ class Sketches:
         pairs = (pair for node in nodes for pair in entries(node))
         return {inner: outer for outer, inner in pairs if inner not in carried and inner.shape == outer.shape}
 
-    def __call__(self, value: Value, depth: int = 0) -> Sketch:
+    def __call__(self, value: Value, depth: int = 0) -> Folded:
         if value not in self._of_value:
             if depth > _DEEPEST:
-                return Sketch(value.shape)
-            self._of_value[value] = self._sketch(value, depth + 1)
+                return Folded(value.shape)
+            self._of_value[value] = self._fold(value, depth + 1)
         return self._of_value[value]
 
-    def _sketch(self, value: Value, depth: int) -> Sketch:
+    def _fold(self, value: Value, depth: int) -> Folded:
         if not isinstance(value.dtype, np.dtype) or not all(isinstance(n, int) for n in value.shape):
-            return Sketch(value.shape)
+            return Folded(value.shape)
         if isinstance(value, Constant):
             if not value.known or math.prod(value.shape) > _LARGEST:
-                return Sketch(value.shape)
+                return Folded(value.shape)
             key = id(value.data) if value.shape else np.asarray(value.data).tobytes()
             return self._once(
-                (key, value.dtype), lambda: Sketch(value.shape, np.asarray(value.data, value.dtype))
+                (key, value.dtype), lambda: Folded(value.shape, np.asarray(value.data, value.dtype))
             )
         if value in self._outer:
             return self(self._outer[value], depth)
         node = self.producers.get(value)
-        if node is None or node.call is not None or node.op not in _SKETCHED:
-            return Sketch(value.shape)
+        if node is None or node.call is not None or node.op not in _FOLDED:
+            return Folded(value.shape)
         operands = [self(operand, depth) for operand in node.inputs]
         work = (node.op, str(node.attrs), value.shape, value.dtype, *map(id, operands))
         if any(operand.data is None for operand in operands):
             return _evaluate(node, operands)
         return self._once(work, lambda: _evaluate(node, operands))
 
-    def _once(self, work: Hashable, make: Callable[[], Sketch]) -> Sketch:
+    def _once(self, work: Hashable, make: Callable[[], Folded]) -> Folded:
         if work not in self._of_work:
             self._of_work[work] = make()
         return self._of_work[work]
 
 
-def _evaluate(node: Node, operands: list[Sketch]) -> Sketch:
+def _evaluate(node: Node, operands: list[Folded]) -> Folded:
     (result,) = node.outputs
     if node.op in _ELEMENTWISE:
         shape = np.broadcast_shapes((1,) * len(result.shape), *(operand.shape for operand in operands))
         if any(operand.data is None for operand in operands) or math.prod(shape) > _LARGEST:
-            return Sketch(shape)
+            return Folded(shape)
         with np.errstate(all="ignore"):
             data = _ELEMENTWISE[node.op](*(operand.data for operand in operands))
-            return Sketch(shape, np.asarray(data).astype(result.dtype, copy=False).reshape(shape))
+            return Folded(shape, np.asarray(data).astype(result.dtype, copy=False).reshape(shape))
     if node.op == "iota":
         shape = tuple(n if axis == node.attrs["dimension"] else 1 for axis, n in enumerate(result.shape))
-        return Sketch(shape, np.arange(math.prod(shape)).astype(result.dtype).reshape(shape))
+        return Folded(shape, np.arange(math.prod(shape)).astype(result.dtype).reshape(shape))
 
     first, *others = operands
     if any(operand.scalar is None for operand in others):
-        return Sketch(result.shape)
+        return Folded(result.shape)
     # An unknown value goes through the same moves as a view of no memory.
     moved = _move(node, np.broadcast_to(False, first.shape) if first.data is None else first.data, others)
     if moved is None:
-        return Sketch(result.shape)
-    return Sketch(moved.shape, None if first.data is None else moved)
+        return Folded(result.shape)
+    return Folded(moved.shape, None if first.data is None else moved)
 
 
-def _move(node: Node, data: Array, others: list[Sketch]) -> Array | None:
+def _move(node: Node, data: Array, others: list[Folded]) -> Array | None:
     before, after = node.inputs[0].shape, node.outputs[0].shape
     match node.op:
         case "transpose":

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from ...graph._ir import CAST, Graph, Node, Origin
 from ...graph._recompute import CHEAP
 from ...lists import family_of
-from ..precision.overrides import Wishes
+from ..precision.overrides import Overrides
 
 # The nodes that take each node's place.
 Changes = dict[Node, tuple[Node, ...]]
 
 
-class Fusion(NamedTuple):
+class Outcome(NamedTuple):
     """A faster form that was looked for at one place. `detail` says what was done, or why it was not."""
 
     kind: str
@@ -22,14 +22,14 @@ class Fusion(NamedTuple):
     detail: str
 
 
-def is_kept(node: Node, wishes: Wishes) -> bool:
+def is_kept(node: Node, overrides: Overrides) -> bool:
     """Whether an inner `autocast` has already rewritten it."""
-    return node.origin in wishes and wishes[node.origin].kind == "keep"
+    return node.origin in overrides and overrides[node.origin].kind == "keep"
 
 
 def is_enterable(node: Node) -> bool:
     """The body of a custom derivative must stay what its rule differentiates."""
-    return bool(node.bodies) and node.rule is None
+    return bool(node.bodies) and node.derivative is None
 
 
 def is_light(node: Node) -> bool:

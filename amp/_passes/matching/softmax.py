@@ -19,7 +19,7 @@ from ...graph._kernels.attention.cudnn import MASKED
 from ...graph._source import is_user_file
 from ...graph._wiring import entries, exits
 from .axes import Axis, Layout, Mismatch, axes_of, lines_up, moved
-from .constants import Sketches
+from .constants import Constants
 
 _MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
 _ROWS = frozenset({"peak", "total", "inverse", "log total", "log sum"})
@@ -63,7 +63,7 @@ class Meaning:
     fragile: bool = False
 
 
-def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], sketches: Sketches) -> None:
+def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], constants: Constants) -> None:
     """Add the meaning of each result of `nodes` that depends on a value in `meanings`."""
     for node in nodes:
         if not any(value in meanings for value in node.inputs):
@@ -73,12 +73,12 @@ def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], sketches: Sket
             meanings.update((inner, meanings[outer]) for outer, inner in entries(node) if outer in meanings)
             if any(value.dtype == bool for value in node.inputs):
                 raise Mismatch("its softmax is given `where`")
-            follow(node.bodies[0].nodes, meanings, sketches)
+            follow(node.bodies[0].nodes, meanings, constants)
             meanings.update((outer, meanings[inner]) for inner, outer in exits(node) if inner in meanings)
             if len({meanings[v].steps for v in (*node.inputs, *node.outputs) if v in meanings}) > 1:
                 raise Mismatch("its softmax is given weights or a mask")
         else:
-            meanings[node.outputs[0]] = _meaning(node, [meanings.get(v) for v in node.inputs], sketches)
+            meanings[node.outputs[0]] = _meaning(node, [meanings.get(v) for v in node.inputs], constants)
 
 
 def _is_jax_softmax(node: Node) -> bool:
@@ -87,7 +87,7 @@ def _is_jax_softmax(node: Node) -> bool:
     return ("softmax" in name or "logsumexp" in name) and not is_user_file(_compat.definition_file(body))
 
 
-def _meaning(node: Node, given: list[Meaning | None], sketches: Sketches) -> Meaning:
+def _meaning(node: Node, given: list[Meaning | None], constants: Constants) -> Meaning:
     known = [meaning for meaning in given if meaning is not None]
     first, kinds = known[0], tuple(meaning and meaning.kind for meaning in given)
     if node.op in _MOVES:
@@ -107,14 +107,14 @@ def _meaning(node: Node, given: list[Meaning | None], sketches: Sketches) -> Mea
     if (node.op, *kinds) in (("softmax", "scores"), ("log_softmax", "scores")):
         kind = "weights" if node.op == "softmax" else "log weights"
         return replace(_over(first, [node.attrs["axis"]]), kind=kind)
-    if node.op in _ON_PEAKS and set(kinds) <= {"peak", None} and _only_guards(node, given, sketches):
+    if node.op in _ON_PEAKS and set(kinds) <= {"peak", None} and _only_guards(node, given, constants):
         return _combined("peak", known)
     if (node.op, *kinds) in _ALGEBRA:
         return _combined(_ALGEBRA[node.op, *kinds], known)
-    if kinds[-1] == "total" and _inverts(node, sketches):
+    if kinds[-1] == "total" and _inverts(node, constants):
         return replace(first, kind="inverse")
     if first.kind == "scores" and len(known) == 1 and not first.shifted:
-        return replace(first, steps=(*first.steps, _step(node, given.index(first), first, sketches)))
+        return replace(first, steps=(*first.steps, _step(node, given.index(first), first, constants)))
     if first.kind == "weights":
         dropout = ", as dropout does" if node.op in ("select_n", "mul", "div", "dropout") else ""
         raise Mismatch(f"{node.op} reads or changes its weights{dropout}")
@@ -127,15 +127,15 @@ def _grows(node: Node) -> bool:
     )
 
 
-def _only_guards(node: Node, given: list[Meaning | None], sketches: Sketches) -> bool:
+def _only_guards(node: Node, given: list[Meaning | None], constants: Constants) -> bool:
     others = (value for value, meaning in zip(node.inputs, given, strict=True) if meaning is None)
-    return all(sketches(value).scalar == _ON_PEAKS[node.op] for value in others)
+    return all(constants(value).scalar == _ON_PEAKS[node.op] for value in others)
 
 
-def _inverts(node: Node, sketches: Sketches) -> bool:
+def _inverts(node: Node, constants: Constants) -> bool:
     if node.op == "integer_pow":
         return bool(node.attrs["y"] == -1)
-    return node.op == "div" and sketches(node.inputs[0]).scalar == 1
+    return node.op == "div" and constants(node.inputs[0]).scalar == 1
 
 
 def _over(meaning: Meaning, dimensions: Sequence[int]) -> Meaning:
@@ -165,10 +165,10 @@ def _combined(kind: str, operands: list[Meaning]) -> Meaning:
     return replace(whole, kind=kind, keys=keys, shifted=shifted, fragile=fragile)
 
 
-def _step(node: Node, position: int, scores: Meaning, sketches: Sketches) -> Step:
+def _step(node: Node, position: int, scores: Meaning, constants: Constants) -> Step:
     others = tuple(value for i, value in enumerate(node.inputs) if i != position)
     if node.op == "select_n" and len(others) == 2 and others[0].dtype == bool:
-        fill = sketches(others[1]).scalar
+        fill = constants(others[1]).scalar
         if fill is None or not fill <= MASKED:
             raise Mismatch(f"its mask fills in something other than one constant of {MASKED:g} or less")
         return Step("keep" if position == 2 else "drop", fill, others[0], scores.layout)
@@ -178,7 +178,7 @@ def _step(node: Node, position: int, scores: Meaning, sketches: Sketches) -> Ste
         raise Mismatch("its scores are broadcast")
     if node.op in ("add", "sub"):
         return Step(node.op, 0.0, others[0], scores.layout)
-    factor = sketches(others[0]).scalar
+    factor = constants(others[0]).scalar
     if factor is None or not 0 < factor < math.inf:
         raise Mismatch("its scores are scaled by something other than one positive constant")
     return Step("scale", factor if node.op == "mul" else 1 / factor)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ...graph._import import select
-from ...graph._ir import Decision, Graph, Node, Rule, Value, dtypes_of, is_inexact, rewritten_rule
+from ...graph._ir import Decision, Derivative, Graph, Node, Value, dtypes_of, is_inexact, rewritten_derivative
 from ...lists import Policy
-from .overrides import Wish, Wishes, find_wishes
-from .provenance import Past, find_pasts
+from .overrides import Override, Overrides, find_overrides
+from .provenance import Provenance, find_provenances
 from .rules import Facts, as_traced, decide
 from .uses import Use, find_uses, is_product
 
@@ -17,16 +17,16 @@ from .uses import Use, find_uses, is_product
 _OPEN_TO_HALF = frozenset({"remat2", "custom_jvp_call"})
 
 
-def assign(graph: Graph, policy: Policy, wishes: Wishes) -> Graph:
-    facts = _facts(graph, policy, wishes, None, dict.fromkeys(graph.outputs, Use.OUTPUT))
+def assign(graph: Graph, policy: Policy, overrides: Overrides) -> Graph:
+    facts = _facts(graph, policy, overrides, None, dict.fromkeys(graph.outputs, Use.OUTPUT))
     return _assign(graph, dtypes_of(graph.inputs), facts)[0]
 
 
 def _facts(
     graph: Graph,
     policy: Policy,
-    wishes: Wishes,
-    of_inputs: Mapping[Value, Past] | None,
+    overrides: Overrides,
+    of_inputs: Mapping[Value, Provenance] | None,
     of_outputs: Mapping[Value, Use],
 ) -> Facts:
     readers: dict[Value, list[Node | None]] = defaultdict(list)
@@ -36,8 +36,8 @@ def _facts(
     for body in (graph, *(body for node in graph.walk() for body in node.bodies)):
         for value in body.outputs:
             readers[value].append(None)
-    pasts = find_pasts(graph, of_inputs)
-    return Facts(policy, wishes, pasts, find_uses(graph, pasts, of_outputs), readers)
+    provenances = find_provenances(graph, of_inputs)
+    return Facts(policy, overrides, provenances, find_uses(graph, provenances, of_outputs), readers)
 
 
 def _assign(graph: Graph, input_dtypes: Sequence[Any], facts: Facts) -> tuple[Graph, tuple[Any, ...]]:
@@ -60,54 +60,65 @@ def _assign(graph: Graph, input_dtypes: Sequence[Any], facts: Facts) -> tuple[Gr
 
 
 def _assign_bodies(node: Node, have: tuple[Any, ...], facts: Facts) -> Node:
-    wish = facts.wishes.get(node.origin)
-    if node.op in _OPEN_TO_HALF and (wish is None or wish.kind != "keep"):
+    override = facts.overrides.get(node.origin)
+    if node.op in _OPEN_TO_HALF and (override is None or override.kind != "keep"):
         body, results = _assign(node.bodies[0], have, facts)
         bodies: tuple[Graph, ...] = (body,)
         decision = Decision(have, results, "its body decides")
     else:
         bodies = tuple(_assign(body, dtypes_of(body.inputs), facts)[0] for body in node.bodies)
         decision = as_traced(node, "its operands, carries and results keep their traced dtypes")
-    rule = None if node.rule is None else _assign_rule(node, node.rule, decision, facts)
-    return replace(node, bodies=bodies, rule=rule, decision=decision)
+    derivative = (
+        None if node.derivative is None else _assign_derivative(node, node.derivative, decision, facts)
+    )
+    return replace(node, bodies=bodies, derivative=derivative, decision=decision)
 
 
-def _assign_rule(node: Node, rule: Rule, decision: Decision, facts: Facts) -> Rule:
+def _assign_derivative(node: Node, derivative: Derivative, decision: Decision, facts: Facts) -> Derivative:
     """Treat a custom derivative as the code around its node is treated."""
     policy, is_jvp = facts.policy, node.op == "custom_jvp_call"
-    pasts = [facts.pasts[value]._replace(view_of=None) for value in node.inputs]
+    provenances = [facts.provenances[value]._replace(view_of=None) for value in node.inputs]
     uses = [facts.uses[value] for value in node.outputs]
     inexact = [is_inexact(value) for value in node.outputs]
     # A selector may name a product of the body in a way that its twin in the rule does not answer to.
-    found = (facts.wishes.get(inner.origin) for inner in node.bodies[0].walk() if is_product(inner))
-    wish = min(filter(None, found), key=lambda wish: wish.kind != "deny", default=None)
+    found = (facts.overrides.get(inner.origin) for inner in node.bodies[0].walk() if is_product(inner))
+    override = min(filter(None, found), key=lambda override: override.kind != "deny", default=None)
 
     def rewrite(graphs: tuple[Graph, ...], varied: tuple[bool, ...]) -> tuple[Graph, ...]:
         first, *backward = graphs
         if is_jvp:
-            tangents = [Past(past.weights, tangent=True) for past in select(pasts, varied)]
+            tangents = [
+                Provenance(provenance.weights, tangent=True) for provenance in select(provenances, varied)
+            ]
             dtypes = (*decision.operands, *select(decision.operands, varied))
             return (
-                _assign_part(first, dtypes, pasts + tangents, uses + select(uses, inexact), policy, wish),
+                _assign_part(
+                    first, dtypes, provenances + tangents, uses + select(uses, inexact), policy, override
+                ),
             )
         return (
-            _assign_part(first, decision.operands, pasts, uses, policy, wish),
-            *(_assign_part(graph, dtypes_of(graph.inputs), [], [], policy, wish) for graph in backward),
+            _assign_part(first, decision.operands, provenances, uses, policy, override),
+            *(_assign_part(graph, dtypes_of(graph.inputs), [], [], policy, override) for graph in backward),
         )
 
-    seen = tuple((past.weights, past.size, past.form) for past in pasts)
-    return rewritten_rule(rule, rewrite, (policy, node.origin.scope, tuple(uses), wish, seen))
+    seen = tuple((provenance.weights, provenance.size, provenance.form) for provenance in provenances)
+    return rewritten_derivative(derivative, rewrite, (policy, node.origin.scope, tuple(uses), override, seen))
 
 
 def _assign_part(
-    graph: Graph, dtypes: Sequence[Any], pasts: list[Past], uses: list[Use], policy: Policy, wish: Wish | None
+    graph: Graph,
+    dtypes: Sequence[Any],
+    provenances: list[Provenance],
+    uses: list[Use],
+    policy: Policy,
+    override: Override | None,
 ) -> Graph:
-    of_inputs: dict[Value, Past] = dict(zip(graph.inputs, pasts, strict=False))
+    of_inputs: dict[Value, Provenance] = dict(zip(graph.inputs, provenances, strict=False))
     # The outputs that `uses` leaves out are residuals and cotangents, on their way to other products.
     of_outputs: defaultdict[Value, Use] = defaultdict(lambda: Use.NONE)
     for i, value in enumerate(graph.outputs):
         of_outputs[value] |= uses[i] if i < len(uses) else Use.PRODUCT
-    wishes, _ = find_wishes(graph, policy, find_pasts(graph, of_inputs), numbered=False)
-    if wish is not None:
-        wishes = {node.origin: wish for node in graph.walk() if is_product(node)} | wishes
-    return _assign(graph, dtypes, _facts(graph, policy, wishes, of_inputs, of_outputs))[0]
+    overrides, _ = find_overrides(graph, policy, find_provenances(graph, of_inputs), numbered=False)
+    if override is not None:
+        overrides = {node.origin: override for node in graph.walk() if is_product(node)} | overrides
+    return _assign(graph, dtypes, _facts(graph, policy, overrides, of_inputs, of_outputs))[0]

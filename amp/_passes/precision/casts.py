@@ -14,14 +14,14 @@ from ...graph._ir import (
     FLOAT32,
     HALF_TYPES,
     Decision,
+    Derivative,
     Graph,
     Node,
     Origin,
-    Rule,
     Value,
     dtypes_of,
     is_inexact,
-    rewritten_rule,
+    rewritten_derivative,
 )
 from ...lists import family_of
 
@@ -111,10 +111,13 @@ def _with_cast_bodies(node: Node, decision: Decision) -> dict[str, Any]:
         bodies = tuple(map(insert_casts, node.bodies))
     else:
         bodies = (insert_casts(node.bodies[0], decision.operands, decision.results),)
-    return {"bodies": bodies, "rule": node.rule and _cast_rule(node, node.rule, decision)}
+    return {
+        "bodies": bodies,
+        "derivative": node.derivative and _cast_derivative(node, node.derivative, decision),
+    }
 
 
-def _cast_rule(node: Node, rule: Rule, decision: Decision) -> Rule:
+def _cast_derivative(node: Node, derivative: Derivative, decision: Decision) -> Derivative:
     is_jvp = node.op == "custom_jvp_call"
     results = (*decision.results, *select(decision.results, [is_inexact(value) for value in node.outputs]))
 
@@ -125,4 +128,4 @@ def _cast_rule(node: Node, rule: Rule, decision: Decision) -> Rule:
             )
         return tuple(map(insert_casts, graphs))
 
-    return rewritten_rule(rule, rewrite, decision)
+    return rewritten_derivative(derivative, rewrite, decision)

@@ -19,8 +19,8 @@ from ...graph._import import record
 from ...graph._ir import FLOAT32, HALF_TYPES, Graph, Node, Value
 from ...graph._kernels.wide import with_result_sharding
 from ...graph._products import dot_dimensions
-from ..matching.edits import Changes, Fusion, changed
-from .provenance import Pasts
+from ..matching.edits import Changes, Outcome, changed
+from .provenance import Provenances
 from .rules import as_traced
 from .uses import is_product
 
@@ -28,7 +28,7 @@ _FEWEST_CLASSES = 1024
 _DETAIL = "what the head's weights share among the classes stays in fp32"
 
 
-def centre_heads(graph: Graph, pasts: Pasts) -> tuple[Graph, list[Fusion]]:
+def centre_heads(graph: Graph, provenances: Provenances) -> tuple[Graph, list[Outcome]]:
     """A head is a half product of the outermost graph that no later one depends on."""
     changes: Changes = {}
     before_product: set[Value] = set()
@@ -36,16 +36,16 @@ def centre_heads(graph: Graph, pasts: Pasts) -> tuple[Graph, list[Fusion]]:
         followed = not before_product.isdisjoint(node.outputs)
         if followed or any(map(_rounds, (node, *(part for body in node.bodies for part in body.walk())))):
             before_product.update(node.inputs)
-        if not followed and _rounds(node) and (side := _weight_side(node, pasts)) is not None:
+        if not followed and _rounds(node) and (side := _weight_side(node, provenances)) is not None:
             changes[node] = _centred(node, side)
-    return changed(graph, changes), [Fusion("centring", node.origin, True, _DETAIL) for node in changes]
+    return changed(graph, changes), [Outcome("centring", node.origin, True, _DETAIL) for node in changes]
 
 
 def _rounds(node: Node) -> bool:
     return is_product(node) and node.decision is not None and node.decision.operands[0] in HALF_TYPES
 
 
-def _weight_side(node: Node, pasts: Pasts) -> int | None:
+def _weight_side(node: Node, provenances: Provenances) -> int | None:
     """The position of an operand that is an fp32 weight matrix with many classes."""
     dimensions = dot_dimensions(node)
     if dimensions is None or {value.dtype for value in (*node.inputs, *node.outputs)} != {FLOAT32}:
@@ -58,7 +58,7 @@ def _weight_side(node: Node, pasts: Pasts) -> int | None:
             len(weight.shape) == 2
             and len(contracted[side]) == 1
             and not batch[side]
-            and pasts[weight].branch < 0
+            and provenances[weight].branch < 0
         ):
             classes = weight.shape[1 - contracted[side][0]]
             if isinstance(classes, int) and classes >= _FEWEST_CLASSES:

@@ -8,7 +8,7 @@ from ...graph._ir import Graph, Node, Origin
 from ...lists import Policy, family_of
 from ...lists._lists import ALIASES
 from ...lists._selector import Selector, matches_path, parse
-from .provenance import Pasts
+from .provenance import Provenances
 from .uses import is_product
 
 # Reserved `jax.named_scope` names. Scopes survive tracing, so these reach us from inside any body.
@@ -16,13 +16,13 @@ FULL_PRECISION = "amp.full_precision"
 REWRITTEN = "amp.rewritten"
 
 
-class Wish(NamedTuple):
+class Override(NamedTuple):
     kind: Literal["keep", "deny", "allow", "wide", "allow wide"]
     reason: str
 
 
 # Keyed by origin, which a node keeps when a pass copies it.
-Wishes = dict[Origin, Wish]
+Overrides = dict[Origin, Override]
 
 
 def numbered_products(graph: Graph) -> dict[Origin, int]:
@@ -30,49 +30,49 @@ def numbered_products(graph: Graph) -> dict[Origin, int]:
     return dict(zip((node.origin for node in graph.walk() if is_product(node)), itertools.count()))
 
 
-def find_wishes(
-    graph: Graph, policy: Policy, pasts: Pasts, *, numbered: bool = True
-) -> tuple[Wishes, list[str]]:
-    """The wish for each node that has one, and the selectors that matched no node."""
+def find_overrides(
+    graph: Graph, policy: Policy, provenances: Provenances, *, numbered: bool = True
+) -> tuple[Overrides, list[str]]:
+    """The override for each node that has one, and the selectors that matched no node."""
     numbers = numbered_products(graph) if numbered else {}
     options = {"deny": policy.deny, "allow": policy.allow, "wide": policy.wide}
     unmatched = dict.fromkeys(itertools.chain(*options.values()))
-    wishes: Wishes = {}
+    overrides: Overrides = {}
 
-    def visit(body: Graph, denied: Wish | None) -> None:
+    def visit(body: Graph, denied: Override | None) -> None:
         for node in body.nodes:
             found: dict[str, str] = {}
             for option, texts in options.items():
                 for selector in map(parse, texts):
-                    if _selects(selector, node, pasts, numbers):
+                    if _selects(selector, node, provenances, numbers):
                         unmatched.pop(selector.text, None)
                         if _applies(option, selector, node):
                             note = policy.reasons.get(selector.text)
                             found[option] = f"{option}={selector.text!r}" + (f": {note}" if note else "")
-            wish = _strongest(node, found, denied)
-            if wish is not None:
-                wishes[node.origin] = wish
+            override = _strongest(node, found, denied)
+            if override is not None:
+                overrides[node.origin] = override
             # A loop that is handed a weight is not a reader of it, but one that is named is meant whole.
-            whole = denied or (wish if node.op in policy.deny else None)
+            whole = denied or (override if node.op in policy.deny else None)
             for inner in node.bodies:
                 visit(inner, whole)
 
     visit(graph, None)
-    return wishes, list(unmatched)
+    return overrides, list(unmatched)
 
 
-def _strongest(node: Node, found: dict[str, str], denied: Wish | None) -> Wish | None:
+def _strongest(node: Node, found: dict[str, str], denied: Override | None) -> Override | None:
     if REWRITTEN in node.origin.scope:
-        return Wish("keep", "an inner autocast has decided")
+        return Override("keep", "an inner autocast has decided")
     if FULL_PRECISION in node.origin.scope:
-        return Wish("deny", "inside full_precision()")
+        return Override("deny", "inside full_precision()")
     if "deny" in found:
-        return Wish("deny", found["deny"])
+        return Override("deny", found["deny"])
     if denied or not found:
         return denied
     kind = " ".join(found)
     assert kind in ("allow", "wide", "allow wide")
-    return Wish(kind, ", ".join(found.values()))  # type: ignore[arg-type]
+    return Override(kind, ", ".join(found.values()))  # type: ignore[arg-type]
 
 
 def _applies(option: str, selector: Selector, node: Node) -> bool:
@@ -95,14 +95,14 @@ def _own_names(node: Node) -> Iterator[str]:
             yield "conv2d"
 
 
-def _selects(selector: Selector, node: Node, pasts: Pasts, numbers: dict[Origin, int]) -> bool:
+def _selects(selector: Selector, node: Node, provenances: Provenances, numbers: dict[Origin, int]) -> bool:
     match selector.kind:
         case "op":
             return selector.pattern in _own_names(node) or selector.pattern in node.origin.within
         case "scope":
             return matches_path(selector.pattern, node.origin.scope)
         case "param":
-            paths = (path for value in node.inputs for path in pasts[value].weights)
+            paths = (path for value in node.inputs for path in provenances[value].weights)
             return any(matches_path(selector.pattern, tuple(path.split("/"))) for path in paths)
         case "product":
             return numbers.get(node.origin) == int(selector.pattern)

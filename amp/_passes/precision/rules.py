@@ -1,6 +1,6 @@
 """The precision of one node, and the reason for it.
 
-A user's wish beats the dataflow rules here, and they beat the lists.
+A user's override beats the dataflow rules here, and they beat the lists.
 """
 
 import functools
@@ -19,8 +19,8 @@ from ...graph._products import asks_for_precision, contraction
 from ...lists import Policy, family_of
 from ...lists._lists import NUMERICAL_ROUTINES
 from .magnitudes import FIXED_FORMS, Form, too_large
-from .overrides import Wishes
-from .provenance import Past, Pasts
+from .overrides import Overrides
+from .provenance import Provenance, Provenances
 from .uses import SHORTEST_CONTRACTION, Use, Uses, is_product, is_short
 
 _NEEDS_EXACT_OPERANDS = {
@@ -48,8 +48,8 @@ class Facts:
     """Everything that the rules may look at."""
 
     policy: Policy
-    wishes: Wishes
-    pasts: Pasts
+    overrides: Overrides
+    provenances: Provenances
     uses: Uses
     readers: dict[Value, list[Node | None]]  # None stands for the outputs of a graph.
 
@@ -66,9 +66,9 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
     """For a node without bodies, whose operands arrive in the dtypes `have`. None if it has no floats."""
     if not any(value.castable for value in (*node.inputs, *node.outputs)):
         return None
-    family, wish = family_of(node.op), facts.wishes.get(node.origin)
-    if wish is not None and wish.kind == "keep":
-        return as_traced(node, wish.reason)
+    family, override = family_of(node.op), facts.overrides.get(node.origin)
+    if override is not None and override.kind == "keep":
+        return as_traced(node, override.reason)
     if family.pinned:
         return as_traced(node, family.reason)
     if not _data(node):
@@ -77,12 +77,12 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
         return _conversion(node, have[0], facts)
     if is_product(node):
         return _product(node, facts)
-    if wish is not None and wish.kind == "deny":
-        return _computed_in(FLOAT32, node, wish.reason)
-    if wish is not None:
-        if any(_lost_in(facts.half, facts.pasts[node.inputs[i]]) for i in _data(node)):
-            return _computed_in(FLOAT32, node, f"{wish.reason}, but a constant would become 0 or inf")
-        return _computed_in(facts.half, node, wish.reason)
+    if override is not None and override.kind == "deny":
+        return _computed_in(FLOAT32, node, override.reason)
+    if override is not None:
+        if any(_lost_in(facts.half, facts.provenances[node.inputs[i]]) for i in _data(node)):
+            return _computed_in(FLOAT32, node, f"{override.reason}, but a constant would become 0 or inf")
+        return _computed_in(facts.half, node, override.reason)
     if family.list == "deny":
         return _computed_in(FLOAT32, node, family.reason)
     dtype, reason = (_clear if family.list == "clear" else _infer)(node, have, facts)
@@ -109,12 +109,12 @@ def _result_dtypes(call: OpCall, shapes: tuple[Any, ...], dtypes: tuple[Any, ...
     return dtypes_of(jax.tree.leaves(jax.eval_shape(call, *map(jax.ShapeDtypeStruct, shapes, dtypes))))
 
 
-def _lost_in(half: DType, past: Past) -> bool:
+def _lost_in(half: DType, provenance: Provenance) -> bool:
     """Whether a constant overflows or underflows."""
-    if past.numbers is None:
+    if provenance.numbers is None:
         return False
     limits = jnp.finfo(half)
-    return past.size > float(limits.max) or 0 < past.size < float(limits.smallest_normal)
+    return provenance.size > float(limits.max) or 0 < provenance.size < float(limits.smallest_normal)
 
 
 def _conversion(node: Node, have: DType, facts: Facts) -> Decision:
@@ -127,27 +127,27 @@ def _conversion(node: Node, have: DType, facts: Facts) -> Decision:
 
 
 def _product(node: Node, facts: Facts) -> Decision:
-    wish = facts.wishes.get(node.origin)
+    override = facts.overrides.get(node.origin)
     count = 2 if node.call is None else node.call.data_count
     if not all(value.castable for value in (*node.inputs[:count], *node.outputs)):
         return as_traced(node, "it has an integer, complex or float64 operand or result")
-    if wish is not None and wish.kind == "deny":
-        return _computed_in(FLOAT32, node, wish.reason)
+    if override is not None and override.kind == "deny":
+        return _computed_in(FLOAT32, node, override.reason)
 
     traced = set(dtypes_of(node.inputs[:count]))
     already_half = len(traced) == 1 and traced != {FLOAT32}
-    allowed = wish is not None and "allow" in wish.kind
+    allowed = override is not None and "allow" in override.kind
     if asks_for_precision(node) and not allowed:
         return as_traced(node, "it asks for its own precision, such as HIGHEST")
     danger = None if allowed or already_half else _danger(node, facts)
     if danger is not None:
         return _computed_in(FLOAT32, node, danger)
 
-    reason = family_of(node.op).reason if wish is None else wish.reason
+    reason = family_of(node.op).reason if override is None else override.reason
     decision = _computed_in(traced.pop() if already_half else facts.half, node, reason)
-    if node.op not in _CAN_WIDEN or any(facts.pasts[value].tangent for value in node.inputs):
+    if node.op not in _CAN_WIDEN or any(facts.provenances[value].tangent for value in node.inputs):
         return decision
-    if wish is not None and "wide" in wish.kind:
+    if override is not None and "wide" in override.kind:
         return decision._replace(results=(FLOAT32,))
     why = _why_wide(node, facts)
     if already_half and node.outputs[0].dtype == FLOAT32:
@@ -163,7 +163,7 @@ def _danger(node: Node, facts: Facts) -> str | None:
         return "it is a step of a linear algebra routine"
     if node.op == "dot_general" and _is_inner_product(node):
         return "an inner product of two vectors is a plain sum, and gains nothing in half"
-    operands, uses = [facts.pasts[node.inputs[i]] for i in _data(node)], facts.uses[node.outputs[0]]
+    operands, uses = [facts.provenances[node.inputs[i]] for i in _data(node)], facts.uses[node.outputs[0]]
     lhs, rhs = operands[:2]
     # The cotangent of a sum is fixed too, but a backward product is a layer like its forward twin.
     fixed_values = node.op == "attention" and operands[2].form in FIXED_FORMS
@@ -173,7 +173,7 @@ def _danger(node: Node, facts: Facts) -> str | None:
     if Use.LINEAR_CARRY in uses and Form.STATE in (lhs.form, rhs.form):
         return "it is a linear recurrence, in which the rounding of every step adds up"
     reasons = (
-        *(_out_of_range(past, facts.half) for past in operands),
+        *(_out_of_range(provenance, facts.half) for provenance in operands),
         *(reason for use, reason in _NEEDS_EXACT_OPERANDS.items() if use in uses),
     )
     return next(filter(None, reasons), None)
@@ -184,19 +184,19 @@ def _is_inner_product(node: Node) -> bool:
     return len(node.outputs[0].shape) == len(batch)
 
 
-def _is_no_layer(one: Past, other: Past) -> bool:
+def _is_no_layer(one: Provenance, other: Provenance) -> bool:
     if one.form in FIXED_FORMS:
         return other.branch >= 0 or other.form not in (Form.ANY, *FIXED_FORMS)
     return one.form is other.form is Form.WHOLE
 
 
-def _out_of_range(past: Past, half: DType) -> str | None:
+def _out_of_range(provenance: Provenance, half: DType) -> str | None:
     limits = jnp.finfo(half)
-    if too_large(past.size, float(limits.max)):
-        return f"constants or sums take an operand to about {past.size:.3g}, too large for {half}"
-    if 0 < past.size < float(limits.smallest_normal):
-        return f"constants take an operand to about {past.size:.3g}, too small for {half}"
-    if past.form is Form.EXPONENTIAL and half == np.float16:
+    if too_large(provenance.size, float(limits.max)):
+        return f"constants or sums take an operand to about {provenance.size:.3g}, too large for {half}"
+    if 0 < provenance.size < float(limits.smallest_normal):
+        return f"constants take an operand to about {provenance.size:.3g}, too small for {half}"
+    if provenance.form is Form.EXPONENTIAL and half == np.float16:
         return "an operand is an exponential with no maximum subtracted, which float16 cannot span"
     return None
 
@@ -211,18 +211,18 @@ def _why_wide(node: Node, facts: Facts) -> str | None:
     reason = next((reason for use, reason in _NEEDS_EXACT_RESULT.items() if use in uses), None)
     if node.op == "attention":  # An average of its values is no larger than they are.
         return reason
-    lhs, rhs = (facts.pasts[value] for value in node.inputs)
+    lhs, rhs = (facts.provenances[value] for value in node.inputs)
     if reason is None and lhs.branch == rhs.branch >= 0:
         return "it sums squares, which grow with the length of the sum"
     if reason is None and facts.half == np.float16:
-        if facts.pasts[result].size > 1:
+        if facts.provenances[result].size > 1:
             return "its operands are scaled up, so it is large"
         if _is_long_sum(node, lhs, rhs):
             return "it is a long sum of activations, which nothing has normalised"
     return reason
 
 
-def _is_long_sum(node: Node, lhs: Past, rhs: Past) -> bool:
+def _is_long_sum(node: Node, lhs: Provenance, rhs: Provenance) -> bool:
     """Weights and probabilities are scaled for the length of the sum; other operands are not."""
     terms = contraction(node)
     unscaled = all(p.form is not Form.RATIO and (p.branch >= 0 or p.form is Form.WHOLE) for p in (lhs, rhs))
@@ -248,17 +248,19 @@ def _clear(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:
         size = np.prod(node.outputs[0].shape)
         if any(have[i] == half and np.prod(node.inputs[i].shape) != size for i in data):
             return FLOAT32, "the gradient of a broadcast is a sum"
-    if all(have[i] == half or _exact_in(half, facts.pasts[node.inputs[i]]) for i in data):
+    if all(have[i] == half or _exact_in(half, facts.provenances[node.inputs[i]]) for i in data):
         return half, reason
     if node.op in ("concatenate", "stack") and _rounded_anyway(node.outputs[0], half, facts):
         return half, "every reader rounds the result anyway"
     return FLOAT32, "one operand is fp32, and is not rounded"
 
 
-def _exact_in(half: DType, past: Past) -> bool:
-    if past.numbers is None or _lost_in(half, past):
+def _exact_in(half: DType, provenance: Provenance) -> bool:
+    if provenance.numbers is None or _lost_in(half, provenance):
         return False
-    return np.array_equal(past.numbers.astype(half).astype(np.float64), past.numbers, equal_nan=True)
+    return np.array_equal(
+        provenance.numbers.astype(half).astype(np.float64), provenance.numbers, equal_nan=True
+    )
 
 
 def _rounded_anyway(value: Value, half: DType, facts: Facts) -> bool:
@@ -291,10 +293,12 @@ def _may_be_stored_in_half(node: Node, facts: Facts) -> bool:
 
 def _joins_branches(node: Node, have: Sequence[Any], facts: Facts) -> bool:
     """A bias or a residual sum, as opposed to an addition inside a norm or an activation."""
-    lhs, rhs = (facts.pasts[value] for value in node.inputs)
+    lhs, rhs = (facts.provenances[value] for value in node.inputs)
     if lhs.branch == rhs.branch or max(lhs.size, rhs.size) > float(jnp.finfo(facts.half).max):
         return False
-    uniform = any(past.numbers is not None and past.numbers.size == 1 for past in (lhs, rhs))
+    uniform = any(
+        provenance.numbers is not None and provenance.numbers.size == 1 for provenance in (lhs, rhs)
+    )
     if uniform or not all(value.shape for value in node.inputs):
         return False  # A scalar is never rounded.
     whole = [value.shape == node.outputs[0].shape for value in node.inputs]

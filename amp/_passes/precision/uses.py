@@ -14,7 +14,7 @@ from ...graph._wiring import carries, entries, exits
 from ...lists import family_of
 from ...lists._lists import SEARCH_ROUTINES
 from .magnitudes import Form
-from .provenance import Pasts
+from .provenance import Provenances
 
 SHORTEST_CONTRACTION = 8
 # A result that is divided by this much was not yet normalised.
@@ -84,9 +84,9 @@ def _is_clear_or_arithmetic(node: Node) -> bool:
     return _is_clear(node) or family_of(node.op).name == "arithmetic"
 
 
-def _is_linear(pasts: Pasts, node: Node) -> bool:
+def _is_linear(provenances: Provenances, node: Node) -> bool:
     if node.op == "mul":  # An activation or a norm multiplies a value by a function of itself.
-        return pasts[node.inputs[0]].branch != pasts[node.inputs[1]].branch
+        return provenances[node.inputs[0]].branch != provenances[node.inputs[1]].branch
     return family_of(node.op).name in ("layout", "arithmetic")
 
 
@@ -109,7 +109,7 @@ _PASSES_THROUGH: dict[Use, Callable[[Node], bool]] = {
 }
 
 
-def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Uses:
+def find_uses(graph: Graph, provenances: Provenances, of_outputs: Mapping[Value, Use]) -> Uses:
     """The uses of every value, across bodies and around loops, in one search for each kind of use."""
     producers: dict[Value, Node] = {}
     same_as: defaultdict[Value, list[Value]] = defaultdict(list)
@@ -123,10 +123,12 @@ def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Us
             seeds[Use.CARRY | Use.LINEAR_CARRY].extend(value for value, _ in carries(node))
         else:
             producers.update(dict.fromkeys(node.outputs, node))
-            seeds[_direct_use(node, pasts)].extend(node.inputs)
+            seeds[_direct_use(node, provenances)].extend(node.inputs)
 
     uses: Uses = defaultdict(lambda: Use.NONE)
-    for use, passes in (_PASSES_THROUGH | {Use.LINEAR_CARRY: functools.partial(_is_linear, pasts)}).items():
+    for use, passes in (
+        _PASSES_THROUGH | {Use.LINEAR_CARRY: functools.partial(_is_linear, provenances)}
+    ).items():
         pending = [value for kinds, values in seeds.items() if use in kinds for value in values]
         seen: set[Value] = set()
         while pending:
@@ -141,31 +143,31 @@ def find_uses(graph: Graph, pasts: Pasts, of_outputs: Mapping[Value, Use]) -> Us
     return uses
 
 
-def _direct_use(node: Node, pasts: Pasts) -> Use:
+def _direct_use(node: Node, provenances: Provenances) -> Use:
     use = _BY_OP.get(node.op, _BY_FAMILY.get(family_of(node.op).name, Use.NONE))
     if is_product(node):
         use = Use.PRODUCT
     elif node.op == "convert_element_type" and jnp.issubdtype(node.outputs[0].dtype, jnp.integer):
         use = Use.INDEX
-    elif node.op in ("mul", "div") and _scales_down(node, pasts):
+    elif node.op in ("mul", "div") and _scales_down(node, provenances):
         use = Use.SCALED_DOWN
     elif node.op == "exp" and jnp.issubdtype(node.outputs[0].dtype, jnp.complexfloating):
         use = Use.ANGLE
-    elif node.op == "sub" and all(pasts[value].form is Form.SQUARE for value in node.inputs):
+    elif node.op == "sub" and all(provenances[value].form is Form.SQUARE for value in node.inputs):
         use = Use.CANCELLATION
-    elif (node.op == "sub" or family_of(node.op).name == "comparisons") and _locates(node, pasts):
+    elif (node.op == "sub" or family_of(node.op).name == "comparisons") and _locates(node, provenances):
         use |= Use.INDEX
     return use
 
 
-def _locates(node: Node, pasts: Pasts) -> bool:
+def _locates(node: Node, provenances: Provenances) -> bool:
     """Whether a value is measured against the points of a grid or a sorted table."""
-    on_grid = any(pasts[value].form is Form.GRID for value in node.inputs)
+    on_grid = any(provenances[value].form is Form.GRID for value in node.inputs)
     return on_grid or not SEARCH_ROUTINES.isdisjoint(node.origin.within)
 
 
-def _scales_down(node: Node, pasts: Pasts) -> bool:
-    lhs, rhs = (pasts[value].numbers for value in node.inputs)
+def _scales_down(node: Node, provenances: Provenances) -> bool:
+    lhs, rhs = (provenances[value].numbers for value in node.inputs)
     if node.op == "div":
         return rhs is not None and bool(np.abs(rhs).min() >= _LARGE_DIVISOR)
     return any(c is not None and np.abs(c).max() <= 1 / _LARGE_DIVISOR for c in (lhs, rhs))
