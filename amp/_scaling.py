@@ -29,7 +29,16 @@ class _Fields(NamedTuple):
 
 
 class ScalerState(_Fields):
-    """The state of `loss_scaled`, a named tuple. Checkpoints hold its field names."""
+    """The state of `loss_scaled`, a named tuple. Checkpoints hold its field names.
+
+    Attributes:
+        scale: The scale for the next step.
+        skipped: Whether the last step was skipped.
+        total_skipped: How many steps were.
+        good_steps, bad_steps: Finite or skipped steps in a row, towards the next change of scale.
+        stuck_steps: Skipped steps in a row at the lowest scale.
+        inner: The wrapped optimizer's state.
+    """
 
     __slots__ = ()
 
@@ -63,16 +72,20 @@ def loss_scaled(
 ) -> optax.GradientTransformationExtraArgs:
     """Wrap an optimizer, outermost, so that it skips non-finite gradients and adjusts a loss scale.
 
-    `update` takes unscaled gradients, as `amp.value_and_grad` returns them.
+    `update` takes unscaled gradients, as `amp.value_and_grad` returns them, and passes on `params` and
+    extra arguments. `init` refuses half parameters, whose small updates would be rounded away.
 
     Args:
         inner: The whole optimizer, clipping and `optax.MultiSteps` included.
         initial_scale: The first scale, and with `dynamic=False` the only one.
-        growth_interval: The scale is multiplied by `growth_factor` after this many finite steps in a row.
-        backoff_interval: The scale is multiplied by `backoff_factor` after this many skipped steps in a row.
+        growth_interval, growth_factor: After this many finite steps in a row, the scale is multiplied by
+            this factor.
+        backoff_interval, backoff_factor: The same, for skipped steps.
         min_scale: The floor. Gradients that stay non-finite there are reported with one warning.
         max_scale: The ceiling.
-        axis_name: Under `shard_map` or `pmap`, the axes whose devices must skip together.
+        dynamic: False fixes the scale. Non-finite steps are still skipped.
+        axis_name: Under `shard_map` or `pmap`, every mapped axis. If any device has a non-finite gradient,
+            all skip the step and lower the scale.
     """
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         cause = f"amp.loss_scaled needs an Optax optimizer, not {inner!r}."
@@ -252,7 +265,7 @@ def _widened(value: Any) -> Array:
 
 
 def scale_loss(loss: Any, opt_state: Any) -> Array:
-    """The loss in fp32, times the current scale."""
+    """The loss in fp32, times the current scale. Differentiate it, then call `amp.unscale`."""
     wide = _widened(loss)
     if not _is_inexact(wide):
         raise TypeError(explain(f"The loss has dtype {wide.dtype}.", "return a floating-point loss."))
@@ -273,7 +286,11 @@ def unscale(grads: T, opt_state: Any) -> T:
 def value_and_grad(
     fn: Callable[..., Any], opt_state: Any, *, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """`jax.value_and_grad` with the backward pass at the current scale. Both results come unscaled."""
+    """`jax.value_and_grad` with the backward pass at the current scale.
+
+    The loss and the gradients come back unscaled, in fp32. `opt_state` is any pytree that holds exactly one
+    scaler, as for `amp.scaler_state`.
+    """
     scaler = scaler_state(opt_state)
 
     def scaled(*args: Any, **kwargs: Any) -> tuple[Array, Any]:

@@ -30,9 +30,10 @@ def train_step(
 ) -> Callable[..., tuple[Arrays, Arrays, Any, Any]]:
     """A jitted `step(params, state, opt_state, *batch, key=None) -> (params, state, opt_state, out)`.
 
-    `net` returns its loss or `(loss, aux)`, and that is `out`. If `optimizer` is from `amp.loss_scaled`, a
-    step with non-finite gradients changes nothing but the scaler. With `donate`, the step reuses the memory
-    of the params, state and opt_state that it is given, and they must not be read again.
+    `net` returns its loss or `(loss, aux)`, and that is `out`. `key` is needed only where it draws random
+    numbers. If `optimizer` is from `amp.loss_scaled`, a step with non-finite gradients changes nothing but
+    the scaler. With `donate`, the step reuses the memory of the params, state and opt_state that it is
+    given, and they must not be read again.
 
     Under `shard_map` or `pmap`, `axis_name` has the axes that split the batch, by default those given to
     `amp.loss_scaled`. The loss, gradients and state are averaged over them, and each device derives its own

@@ -1,7 +1,8 @@
 """Initializers. Each factory returns a function of `(key, shape, dtype=float32)` that draws in fp32.
 
-Like those of `jax.nn.initializers`, they read a shape as [..., in, out]. The layers draw in that layout
-and then rearrange, so both kinds see the right fans.
+Like those of `jax.nn.initializers`, they read a shape as [..., in, out]. The layers draw in that layout,
+a convolution kernel as [kh, kw, in / groups, out], and then rearrange, so both kinds see the right fans. A
+layer takes any function of `(key, shape, dtype)`, and calls it with float32 whatever the model's dtype.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """Layers: functions that create their parameters and call `ops`, inside an `@amp.model` function.
 
 Each layer opens a scope, called `name` or else `kind_N`, so its parameters have flat names such as
-"encoder/linear_1/bias". `act` is the name of an activation in `ops`, or a function.
+"encoder/linear_1/bias". `act` is the name of an activation in `ops`, or a function. Biases start at zero
+unless `bias_init` says otherwise, and `bias=False` leaves them out, as `weight=False` does a norm's weight.
 """
 
 import math
@@ -62,17 +63,17 @@ def state(name: str, shape: Ints, init: Initializer = _ZEROS) -> Array:
 
 
 def update_state(name: str, value: ArrayLike) -> None:
-    """Replace the state `name` of the current scope. No gradient flows through it."""
+    """Replace the state `name` of the current scope. `apply` returns the new value; it has no gradient."""
     _frame.update_state(name, _check.array("update_state's value", value))
 
 
 def next_key() -> Array:
-    """A new random key, derived from the one that the model was given."""
+    """A new random key, derived from the `key` that `apply` was given. Without one, this is an error."""
     return _frame.next_key()
 
 
 def is_training() -> bool:
-    """The model's `training` flag."""
+    """The `training` flag that `apply` was given."""
     return _frame.is_training()
 
 

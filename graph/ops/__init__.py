@@ -1,7 +1,10 @@
-"""Pure functions on arrays, each of which is one node of the graph.
+"""Pure functions on arrays, each of which is one node of the graph. A product's bias is a second node.
 
-A result has the dtype of its data. Whatever sums, normalises, divides or exponentiates is computed in
-fp32 (float64 for float64 data) and rounded once, and scales, biases and scalars are never rounded.
+They work on their own, in a model and under `amp.autocast`. A result has the dtype of its data, except that
+a loss is never half. Whatever sums, normalises, divides or exponentiates is computed in fp32 (float64 for
+float64 data) and rounded once, and scales, biases and scalars are never rounded. A stride, dilation or
+kernel size is one integer or (height, width). `data_format` is "NCHW" or "NHWC"; the norms and `prelu` read
+only the place of the C, so they take any rank from 2.
 """
 
 from ._activations import (

@@ -129,7 +129,10 @@ def _dot(x: Array, y: Array) -> Array:
 
 
 def cross(x: ArrayLike, y: ArrayLike, axis: int | None = _FIRST_AXIS_OF_THREE) -> Array:
-    """The cross product along `axis`: by default the first of length 3, where NumPy takes the last."""
+    """The cross product along `axis`: by default the first of length 3, where NumPy takes the last.
+
+    The default is written as 9, as in PaddlePaddle. None means the same.
+    """
     x, y = _same_shape("cross", x, y)
     if axis is None or _check.integer("cross's axis", axis) == _FIRST_AXIS_OF_THREE:
         if 3 not in x.shape:

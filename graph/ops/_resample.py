@@ -99,7 +99,10 @@ def interpolate(
     *,
     data_format: str = "NCHW",
 ) -> Array:
-    """Resize images to `size` or by `scale_factor`, sampling where PyTorch does, without antialiasing."""
+    """Resize images to `size` or by `scale_factor`, sampling where PyTorch does, without antialiasing.
+
+    `mode` is "nearest" or "bilinear", and only "bilinear" takes `align_corners`.
+    """
     name = "interpolate"
     (x,) = _check.data(name, x=x)
     _, old = _window.image(name, x, data_format)
