@@ -9,7 +9,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 BIN := $(VENV)/bin
 comma := ,
 
-.PHONY: demo test test-models lint
+.PHONY: demo test test-models lint docs
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -27,6 +27,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python docs/make_reference.py
 
 # Not bin/python, which a failed `venv` leaves behind.
 $(BIN)/pip:
