@@ -3,6 +3,7 @@
 import re
 import sys
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,47 @@ TEXTS = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 PAGES = {page: text for page, text in TEXTS.items() if "```python" in text}
+FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
+
+
+def anchors(text):
+    """As GitHub makes them from headings: a repeated one gets a number."""
+    headings = re.findall(r"^#+ (.+)$", FENCED.sub("", text), re.MULTILINE)
+    counts = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {f"{name}-{n}" if n else name for name, count in counts.items() for n in range(count)}
+
+
+def links(text):
+    """The targets of a page's relative links and images."""
+    prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", text))
+    return re.findall(r"\]\((?![a-z]+:)([^)\s]+)\)", prose)
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = (ROOT / page).parent / path if path else ROOT / page
+    return target.exists() and (not anchor or anchor in anchors(target.read_text(encoding="utf-8")))
+
+
+@pytest.mark.parametrize("page", TEXTS)
+def test_links_resolve(page):
+    assert [link for link in links(TEXTS[page]) if not resolves(link, page)] == []
+
+
+def test_a_broken_link_is_noticed():
+    text = "[a](docs/api.md#amppolicy) [`b`](docs/api.md#none) ![c](none.png) [d](#limits) [e](#none)"
+    broken = [link for link in links(text) if not resolves(link, "README.md")]
+    assert broken == ["docs/api.md#none", "none.png", "#none"]
+
+
+def test_the_readme_lists_every_page():
+    assert set(TEXTS) - set(links(TEXTS["README.md"])) == {"README.md"}
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = (file for folder in ("amp", "graph", "lists") for file in (ROOT / folder).rglob("*.py"))
+    named = {name for file in sources for name in re.findall(r"docs/[\w.]*\w", file.read_text("utf-8"))}
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
 
 
 def test_the_readme_has_an_example():
