@@ -9,11 +9,12 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 import jax
 
 from ._frameworks import PureCall, guarding_state, pure_call
-from ._options import Options, check_callable, policy_from
+from ._options import Options, check_callable, device_from, policy_from
 from ._passes import rewrite
 from ._report import Report
 from ._run import run
 from ._trace import Traced, trace
+from .graph._device import Device
 from .graph._ir import Graph
 from .lists import Policy
 
@@ -28,39 +29,46 @@ class Autocast(Generic[P, R]):
     It is a pytree, so a module that is wrapped and stored in another still shows its weights to `grad`.
     """
 
-    def __init__(self, fn: Callable[P, R], policy: Policy) -> None:
+    def __init__(self, fn: Callable[P, R], policy: Policy, device: Device | None = None) -> None:
         # Decorators such as `nn.compact` leave marks on a function; a module's attributes are its own.
         functools.update_wrapper(self, fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
         self._fn = fn
         self.policy = policy
+        self._device = device
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Policy, Any]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Policy, Device | None, Any]]:
         if jax.tree_util.all_leaves([self._fn]):
-            return [], (self.policy, self._fn)
-        return [(jax.tree_util.GetAttrKey("_fn"), self._fn)], (self.policy, None)
+            return [], (self.policy, self._device, self._fn)
+        return [(jax.tree_util.GetAttrKey("_fn"), self._fn)], (self.policy, self._device, None)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Policy, Any], children: Sequence[Any]) -> "Autocast[P, R]":
-        policy, fn = static
-        return cls(children[0] if fn is None else fn, policy)
+    def tree_unflatten(
+        cls, static: tuple[Policy, Device | None, Any], children: Sequence[Any]
+    ) -> "Autocast[P, R]":
+        policy, device, fn = static
+        return cls(children[0] if fn is None else fn, policy, device)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         def traced() -> Traced:
             return _trace(pure_call(self._fn, args, kwargs), abstract=False)
 
-        result: R = run(self.policy, lambda: self._fn(*args, **kwargs), traced)
+        result: R = run(self.policy, self._device, lambda: self._fn(*args, **kwargs), traced)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> "Autocast[..., R]":
-        return self if instance is None else Autocast(types.MethodType(self._fn, instance), self.policy)
+        return (
+            self
+            if instance is None
+            else Autocast(types.MethodType(self._fn, instance), self.policy, self._device)
+        )
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The rewritten graph for these arguments. A `jax.ShapeDtypeStruct` can stand for an array."""
-        return rewrite(self._record(args, kwargs).graph, self.policy).after
+        return rewrite(self._record(args, kwargs).graph, self.policy, self._device).after
 
     def report(self, /, *args: Any, **kwargs: Any) -> Report:
         """What runs in which precision for these arguments, and why. Print it."""
-        return Report(rewrite(self._record(args, kwargs).graph, self.policy))
+        return Report(rewrite(self._record(args, kwargs).graph, self.policy, self._device))
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         """The call as `jax.jit` would see it, or failing that as an eager call would."""
@@ -86,11 +94,17 @@ def autocast(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Autocast[
 def autocast(fn: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
     """Run an fp32 JAX function in mixed precision. Works as a call and as a decorator.
 
-    The options are the fields of `amp.Policy` (`dtype`, `level`, `allow`, `deny`, `wide`, `fuse`), and
-    `policy`, which the others override. Put `jax.jit` outside: each call traces and rewrites anew.
+    Put `jax.jit` outside: each call traces and rewrites anew.
+
+    Args:
+        fn: The function. Its arguments and results keep their dtypes.
+        options: The fields of `amp.Policy`, and:
+            policy: An `amp.Policy`, whose fields the other options replace.
+            device: The device to choose kernels for, if not the default one: "H100", "A100", "T4" and the
+                like, a compute capability such as "sm_86", "cpu", or a `jax.Device`. Reports need no GPU.
     """
-    policy = policy_from(options)
+    policy, device = policy_from(options), device_from(options)
     if fn is None:
-        return functools.partial(autocast, policy=policy)
+        return functools.partial(autocast, policy=policy, device=device)
     check_callable(fn, "autocast")
-    return Autocast(fn, policy)
+    return Autocast(fn, policy, device)

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ._options import Options, check_callable, policy_from
+from ._options import Options, check_callable, device_from, policy_from
 from ._passes import rewrite
 from ._report import Report
 from ._run import run
 from ._trace import Traced, by_name, trace
+from .graph._device import Device
 from .graph._frame import Frame, Variable, run_in
 from .graph._ir import Graph
 from .graph._source import explain
@@ -25,10 +26,11 @@ Arrays = dict[str, Array]
 class Model:
     """A model-building function as a pure pair, `init` and `apply`."""
 
-    def __init__(self, fn: Callable[..., Any], policy: Policy) -> None:
+    def __init__(self, fn: Callable[..., Any], policy: Policy, device: Device | None = None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
         self.policy = policy
+        self._device = device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fix = (
@@ -62,17 +64,17 @@ class Model:
             _check_key(key, "apply(params, state, *args, key=key)")
         trees, call = self._call(dict(params), dict(state), key, training, args, kwargs)
         result: tuple[Any, Arrays] = run(
-            self.policy, lambda: call(trees), lambda: trace(call, trees, abstract=True)
+            self.policy, self._device, lambda: call(trees), lambda: trace(call, trees, abstract=True)
         )
         return result
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The rewritten graph for these arguments. No parameter is allocated."""
-        return rewrite(self._record(args, kwargs).graph, self.policy).after
+        return rewrite(self._record(args, kwargs).graph, self.policy, self._device).after
 
     def report(self, /, *args: Any, **kwargs: Any) -> Report:
         """What runs in which precision for these arguments, and why. Print it."""
-        return Report(rewrite(self._record(args, kwargs).graph, self.policy))
+        return Report(rewrite(self._record(args, kwargs).graph, self.policy, self._device))
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         variables = self._variables(args, kwargs)
@@ -150,10 +152,10 @@ def model(fn: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -
 
     The options are those of `amp.autocast`.
     """
-    policy = policy_from(options)
+    policy, device = policy_from(options), device_from(options)
     if fn is None:
-        return functools.partial(model, policy=policy)
+        return functools.partial(model, policy=policy, device=device)
     if isinstance(fn, Model):
         fn = fn._fn
     check_callable(fn, "model")
-    return Model(fn, policy)
+    return Model(fn, policy, device)

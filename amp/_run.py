@@ -10,6 +10,7 @@ import jax
 from ._passes import rewrite
 from ._passes.precision.overrides import FULL_PRECISION, REWRITTEN
 from ._trace import Traced
+from .graph._device import Device
 from .graph._lower import evaluate
 from .graph._source import caller
 from .lists import Policy
@@ -25,7 +26,7 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def run(policy: Policy, plain: Callable[[], Any], trace: Callable[[], Traced]) -> Any:
+def run(policy: Policy, device: Device | None, plain: Callable[[], Any], trace: Callable[[], Traced]) -> Any:
     """The result of a call, which `plain` makes as it is and `trace` records."""
     if _IN_FULL_PRECISION.value:
         return plain()
@@ -33,8 +34,8 @@ def run(policy: Policy, plain: Callable[[], Any], trace: Callable[[], Traced]) -
         with jax.named_scope(REWRITTEN):
             return plain()
     traced = trace()
-    rewritten = rewrite(traced.graph, policy)
-    for message in rewritten.warnings:
+    rewritten = rewrite(traced.graph, policy, device)
+    for message in rewritten.warnings_if_run:
         warn(message)
     with jax.named_scope(REWRITTEN):
         return traced.rebuild(evaluate(rewritten.after, *traced.arguments))

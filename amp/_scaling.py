@@ -12,7 +12,7 @@ from jax import Array
 
 from ._stuck import WATCH
 from .graph._ir import HALF_TYPES
-from .graph._kernels.variance import is_sharded
+from .graph._sharding import is_sharded
 from .graph._source import explain
 
 T = TypeVar("T")

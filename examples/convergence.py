@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     validation_batches: int = 64
 
 
-TINY = Settings(32, depth=1, heads=2, length=16, batch=8, steps=40, learning_rate=1e-2, validation_batches=4)
+TINY = Settings(32, depth=1, heads=2, length=16, batch=8, steps=80, learning_rate=1e-2, validation_batches=4)
 
 
 class Run(NamedTuple):

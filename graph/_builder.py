@@ -1,4 +1,4 @@
-"""The one way to make a graph."""
+"""Making a graph node by node."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -50,7 +50,9 @@ class GraphBuilder:
             return Constant(aval, np.asarray(value.data).astype(dtype))
         attrs = {} if shape is None or tuple(shape) == value.shape else {"shape": tuple(shape)}
         if attrs:
-            aval = jax.core.ShapedArray(attrs["shape"], dtype, sharding=sharding)
+            aval = jax.core.ShapedArray(
+                attrs["shape"], dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type
+            )
         decision = Decision((value.dtype,), (dtype,), reason) if reason else None
         return self.add(Node(CAST, (value,), (Value(aval),), attrs, origin or Origin(), decision=decision))[0]
 
@@ -59,4 +61,5 @@ class GraphBuilder:
         return self.add(replace(node, inputs=tuple(inputs), **changes))
 
     def build(self, *outputs: Value) -> Graph:
+        """The graph of all that was added, which returns `outputs`."""
         return Graph(tuple(self._inputs), tuple(self._nodes), outputs)

@@ -1,10 +1,12 @@
 """Everything that depends on the JAX version, or on the layout of its equations."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
+
+R = TypeVar("R")
 
 # The parameters that hold the bodies of the primitives that we enter.
 _BODY_PARAMS = {
@@ -115,6 +117,18 @@ def shard_map_like(params: Mapping[str, Any], body: Callable[..., Any]) -> Calla
     )
 
 
+def within_shard_map(params: Mapping[str, Any], work: Callable[[], R]) -> R:
+    """`work()`, with the manual axes of a `shard_map` in scope, so that it can trace code for its body."""
+    results: list[R] = []
+
+    def body() -> tuple[()]:
+        results.append(work())
+        return ()
+
+    jax.eval_shape(shard_map_like({**params, "in_specs": (), "out_specs": ()}, body))
+    return results[0]
+
+
 def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> Any:
     """The closed jaxpr of `fn` on operands of these types."""
     # A fresh function, because `make_jaxpr` would hand back a stale trace of one that it has seen.
@@ -152,25 +166,6 @@ def guard_widened(array: Any, operand_dtype: Any) -> Any:
     transpose of an operand or of the result into it."""
     affected = operand_dtype == jax.numpy.bfloat16 and jax.__version_info__ < (0, 12)
     return jax.lax.optimization_barrier(array) if affected and platform() == "cpu" else array
-
-
-def _default_device() -> Any:
-    device = jax.default_device.value
-    return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
-
-
-def device_kind() -> str:
-    return str(_default_device().device_kind)
-
-
-def cuda_capability() -> tuple[int, ...]:
-    """The compute capability of the default device; () unless it is an NVIDIA GPU."""
-    device = _default_device()
-    return (
-        tuple(map(int, device.compute_capability.split(".")))
-        if "cuda" in device.client.platform_version
-        else ()
-    )
 
 
 def platform() -> str:

@@ -14,6 +14,7 @@ from ._builder import GraphBuilder
 from ._ir import Constant, Derivative, Graph, Node, Origin, Value, is_inexact
 from ._op import NAME_PREFIX, call_traced_as
 from ._source import is_user_file
+from ._varied import of_varied, select
 
 
 def record(
@@ -107,45 +108,40 @@ def _derivative(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], ins
 
     @functools.cache
     def derivative(varied: tuple[bool, ...]) -> tuple[Graph, ...]:
-        def of_varied(operands: Sequence[Any]) -> Callable[..., Any]:
-            def run(*moving: Any) -> tuple[list[Any], list[Any]]:
-                given = iter(moving)
-                merged = [next(given) if v else x for x, v in zip(operands, varied, strict=True)]
-                results = _compat.bind(primitive, params, merged)
-                return select(results, inexact), results
-
-            return run
+        def run(*operands: Any) -> tuple[list[Any], list[Any]]:
+            results = _compat.bind(primitive, params, operands)
+            return select(results, inexact), results
 
         with context.manager:
-            jaxprs = _RULES[primitive.name](of_varied, avals, varied, select(outputs, inexact))
+            jaxprs = _RULES[primitive.name](run, avals, varied, select(outputs, inexact))
         return tuple(_graph(jaxpr, inside, own_lines=False) for jaxpr in jaxprs)
 
     return derivative
 
 
-def select(items: Sequence[Any], keep: Sequence[bool]) -> list[Any]:
-    return [item for item, kept in zip(items, keep, strict=True) if kept]
-
-
 def _trace_jvp(
-    of_varied: Callable[..., Any], avals: list[Any], varied: tuple[bool, ...], _: list[Value]
+    run: Callable[..., Any], avals: list[Any], varied: tuple[bool, ...], _: list[Value]
 ) -> list[Any]:
     def jvp(*arguments: Any) -> list[Any]:
         operands, tangents = arguments[: len(avals)], arguments[len(avals) :]
         moving = tuple(select(operands, varied))
-        _, result_tangents, results = jax.jvp(of_varied(operands), moving, tangents, has_aux=True)
+        _, result_tangents, results = jax.jvp(
+            of_varied(run, operands, varied), moving, tangents, has_aux=True
+        )
         return [*results, *result_tangents]
 
     return [_compat.trace(jvp, avals + [aval.to_tangent_aval() for aval in select(avals, varied)])]
 
 
 def _trace_vjp(
-    of_varied: Callable[..., Any], avals: list[Any], varied: tuple[bool, ...], inexact_results: list[Value]
+    run: Callable[..., Any], avals: list[Any], varied: tuple[bool, ...], inexact_results: list[Value]
 ) -> list[Any]:
     layout: list[Any] = []
 
     def forward(*operands: Any) -> list[Any]:
-        _, pullback, results = jax.vjp(of_varied(operands), *select(operands, varied), has_aux=True)
+        _, pullback, results = jax.vjp(
+            of_varied(run, operands, varied), *select(operands, varied), has_aux=True
+        )
         leaves, tree = jax.tree.flatten(pullback)
         residuals = [leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray | jax.Ref)]
         traced = {id(leaf) for leaf in residuals}

@@ -1,6 +1,8 @@
 """The IR: immutable, typed, single assignment. Values and nodes compare by identity."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._kernels.kernel import Call, Kernel
 from ._op import OpCall
 from ._source import Source, first_user_line
 
@@ -40,6 +43,15 @@ class Value:
     def dtype(self) -> Any:
         return getattr(self.aval, "dtype", None)
 
+    @property
+    def is_static(self) -> bool:
+        """Whether its sizes are numbers. Under `jax.export` they may be symbols."""
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
     def aval_as(self, dtype: Any) -> Any:
         return self.aval if dtype == self.dtype else _retyped(self.aval, dtype)
 
@@ -67,6 +79,10 @@ class Constant(Value):
     def known(self) -> bool:
         return not isinstance(self.data, jax.core.Tracer | jax.Ref)
 
+    def numbers(self, most: int) -> np.ndarray[Any, Any] | None:
+        """What it holds, if that is known and has `most` elements or fewer. It may come off the device."""
+        return np.asarray(self.data, self.dtype) if self.known and self.size <= most else None
+
 
 class Decision(NamedTuple):
     """The dtypes that a pass chose for a node's operands and results, and why."""
@@ -74,6 +90,8 @@ class Decision(NamedTuple):
     operands: tuple[Any, ...]
     results: tuple[Any, ...]
     reason: str
+    # Where a kernel rounds a product's half operands further, as to FP8.
+    rounded_to: Any = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -87,6 +105,10 @@ class Origin:
     traceback: Any = None
     name_stack: Any = None
     context: Any = None
+
+    def entered(self) -> Any:
+        """A context manager for the mesh and the other settings that the node was traced under."""
+        return contextlib.nullcontext() if self.context is None else self.context.manager
 
     @property
     def source(self) -> Source | None:
@@ -115,8 +137,22 @@ def rewritten_derivative(
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Fused:
+    """What makes a node a fusion. Its one body is a copy of the matched nodes, and says what it computes."""
+
+    kind: str
+    call: Call
+    candidates: tuple[Kernel, ...]
+    # As they stood in the graph, to which they return if every candidate refuses.
+    matched: tuple["Node", ...]
+    # (kind, detail) of other fusions whose work it does.
+    includes: tuple[tuple[str, str], ...] = ()
+    kernel: Kernel | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """A JAX primitive (with its parameters as `attrs`), one of `amp.graph.ops`, or a cast."""
+    """A JAX primitive (with its parameters as `attrs`), one of `amp.graph.ops`, a cast, or a fusion."""
 
     op: str
     inputs: tuple[Value, ...]
@@ -128,6 +164,15 @@ class Node:
     bodies: tuple["Graph", ...] = ()
     derivative: Derivative | None = None
     decision: Decision | None = None
+    fused: Fused | None = None
+    # The gradient of its results is stored once, and not computed again for each of its readers.
+    stores_gradient: bool = False
+
+    @property
+    def data_inputs(self) -> tuple[Value, ...]:
+        """The operands whose dtype it computes in, as opposed to scales, masks and labels."""
+        count = self.call.data_count if self.call else 1 if self.fused else len(self.inputs)
+        return self.inputs[:count]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

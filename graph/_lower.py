@@ -15,10 +15,12 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import source_info_util
 
 from . import _compat
-from ._import import select
 from ._ir import CAST, FLOAT32, HALF_TYPES, Constant, Graph, Node, Value, dtypes_of, is_inexact
+from ._kernels.kernel import launch
 from ._kernels.wide import wide_product
-from ._recompute import Block, recomputing, steps_of
+from ._recompute import recomputing, settled
+from ._schedule import REGION, steps_of
+from ._varied import select
 
 # Called as `watcher(node, operands, run)` in place of `run(node, operands)`, in bodies too.
 Watcher = Callable[[Node, list[Any], Callable[[Node, list[Any]], list[Any]]], list[Any]]
@@ -41,8 +43,7 @@ def lower(graph: Graph) -> Callable[..., list[Any]]:
 
 def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
     arrays: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
-    watcher = _WATCHER.get()
-    steps = steps_of(graph) if graph.schedule and watcher is None else graph.nodes
+    steps = steps_of(graph) if graph.schedule else graph.nodes
     last_reader = {value: step for step in steps for value in (*step.outputs, *step.inputs)}
     for value in graph.outputs:
         last_reader.pop(value, None)
@@ -51,12 +52,7 @@ def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
         return value.data if isinstance(value, Constant) else arrays[value]
 
     for step in steps:
-        operands = [read(value) for value in step.inputs]
-        if isinstance(step, Block):
-            body = lower(Graph(step.inputs, step.region.nodes, step.outputs))
-            results = recomputing(body, barrier=step.region.barrier)(*operands)
-        else:
-            results = _run_in_context(step, operands, watcher)
+        results = run_in_context(step, [read(value) for value in step.inputs])
         arrays.update(zip(step.outputs, results, strict=True))
         # Eager calls would otherwise hold every activation until the end.
         for value in (*step.inputs, *step.outputs):
@@ -65,14 +61,16 @@ def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
     return [read(value) for value in graph.outputs]
 
 
-def _run_in_context(node: Node, operands: list[Any], watcher: Watcher | None) -> list[Any]:
-    origin, base = node.origin, source_info_util.current_name_stack()
+def run_in_context(node: Node, operands: list[Any]) -> list[Any]:
+    """`run_node` under the scope, source line and mesh that the node was traced with, and the watcher."""
+    origin, base, watcher = node.origin, source_info_util.current_name_stack(), _WATCHER.get()
     name_stack = base if origin.name_stack is None else base + origin.name_stack
     with (
         source_info_util.user_context(origin.traceback, name_stack=name_stack),
-        contextlib.nullcontext() if origin.context is None else origin.context.manager,
+        origin.entered(),
     ):
-        return run_node(node, operands) if watcher is None else watcher(node, operands, run_node)
+        results = run_node(node, operands) if watcher is None else watcher(node, operands, run_node)
+        return list(map(settled, results)) if node.stores_gradient else results
 
 
 def run_node(node: Node, operands: list[Any]) -> list[Any]:
@@ -80,12 +78,15 @@ def run_node(node: Node, operands: list[Any]) -> list[Any]:
         return [_cast(node, *operands)]
     if node.call is not None:
         return jax.tree.leaves(node.call(*operands))
+    if node.fused is not None:
+        body, kernel = lower(node.bodies[0]), node.fused.kernel
+        return body(*operands) if kernel is None else launch(kernel, node.fused.call, body, operands)
     if node.bodies:
         return list(_CALLERS.get(node.op, _rebind)(node, operands))
-    if node.op == "dot_general" and _widens(node):
+    if node.op in ("dot_general", "ragged_dot_general") and _widens(node):
 
-        def product(lhs: Any, rhs: Any, **result_type: Any) -> Any:
-            return _compat.bind(node.primitive, {**node.attrs, **result_type}, [lhs, rhs])[0]
+        def product(*given: Any, **result_type: Any) -> Any:
+            return _compat.bind(node.primitive, {**node.attrs, **result_type}, given)[0]
 
         return [wide_product(product, *operands)]
     return _compat.bind(node.primitive, node.attrs, operands)
@@ -97,14 +98,16 @@ def _cast(node: Node, operand: Any) -> Any:
     current = jax.sharding.get_abstract_mesh()
     crosses = not current.empty and not mesh.empty and mesh.explicit_axes != current.explicit_axes
     with jax.sharding.use_abstract_mesh(mesh) if crosses else contextlib.nullcontext():
-        if "shape" in node.attrs:  # Were it not split, its gradient would be gathered on every device.
+        if "shape" in node.attrs:
+            # The broadcast is split like its reader. A whole one would make every device fetch the whole
+            # gradient before summing it.
             sharding = result.aval.sharding if any(result.aval.sharding.spec) else None
             operand = jnp.broadcast_to(operand, node.attrs["shape"], out_sharding=sharding)
         return lax.convert_element_type(operand, result.dtype)
 
 
 def _widens(node: Node) -> bool:
-    lhs, rhs = dtypes_of(node.inputs)
+    lhs, rhs = dtypes_of(node.inputs[:2])
     return node.attrs.get("preferred_element_type") == FLOAT32 and lhs == rhs and lhs in HALF_TYPES
 
 
@@ -120,6 +123,7 @@ def _signature(graph: Graph) -> Hashable:
             node.op,
             node.call,
             node.decision,
+            node.fused and (node.fused.kernel, node.fused.call.settings),
             dtypes_of(node.outputs),
             getattr(node.derivative, "signature", None),
         )
@@ -144,6 +148,10 @@ def _rebind(node: Node, operands: list[Any]) -> Any:
         block = jax.checkpoint(lower(node.bodies[0]), policy=node.attrs["policy"], prevent_cse=prevent_cse)
         return block(*operands)
     return _compat.bind(node.primitive, _compat.with_bodies(node.op, node.attrs, closed), operands)
+
+
+def _region(node: Node, operands: list[Any]) -> Any:
+    return recomputing(lower(node.bodies[0]), barrier=node.attrs["barrier"])(*operands)
 
 
 def _shard_map(node: Node, operands: list[Any]) -> Any:
@@ -212,4 +220,9 @@ def _named_like(node: Node) -> Callable[..., list[Any]]:
     return run
 
 
-_CALLERS = {"shard_map": _shard_map, "custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
+_CALLERS = {
+    REGION: _region,
+    "shard_map": _shard_map,
+    "custom_jvp_call": _custom_jvp,
+    "custom_vjp_call": _custom_vjp,
+}

@@ -8,12 +8,10 @@ import jax
 
 from . import _compat
 from ._ir import Graph, Node
+from ._kernels.matmul import Dimensions
 
 _PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 
-
-# The contracted axes and the batch axes, each of the left operand and of the right.
-Dimensions = tuple[Any, Any]
 _DEFAULT_PRECISIONS = (None, "default", "bfloat16", "fastest", jax.lax.Precision.DEFAULT)
 
 
@@ -61,8 +59,7 @@ def flops(node: Node) -> int:
     query, other = (value.shape for value in node.inputs[:2])
     result = math.prod(node.outputs[0].shape)
     if node.op == "attention":
-        keys = node.attrs["sizes"].keys if "sizes" in node.attrs else other[1]
-        return int(2 * keys * (math.prod(query) + result))
+        return int(2 * other[1] * (math.prod(query) + result))
     if node.op == "conv2d_transpose":
         return int(2 * math.prod(query) * math.prod(other[1:]))
     return int(2 * result * contraction(node) // math.prod(node.attrs.get("lhs_dilation", ())))

@@ -1,13 +1,9 @@
 """Telling JAX what to recompute in the backward pass."""
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
-
-from ._ir import Constant, Graph, Node, Region, Value
 
 # Primitives that XLA fuses into the kernel that reads their result.
 CHEAP = frozenset(
@@ -16,33 +12,6 @@ CHEAP = frozenset(
     convert_element_type stop_gradient broadcast_in_dim reshape transpose squeeze slice split concatenate pad
     pvary""".split()  # noqa: SIM905
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """A region with the values that cross its border."""
-
-    inputs: tuple[Any, ...]
-    outputs: tuple[Value, ...]
-    region: Region
-
-
-def steps_of(graph: Graph) -> list[Node | Block]:
-    steps = graph.schedule or graph.nodes
-    every = (node for step in steps for node in (step.nodes if isinstance(step, Region) else (step,)))
-    reads = Counter(value for node in every for value in node.inputs) + Counter(graph.outputs)
-    # A node may be repeated in later regions. Only its first run gives its results to others.
-    defined = {value for step in steps if isinstance(step, Node) for value in step.outputs}
-
-    def block(region: Region) -> Block:
-        inside = Counter(value for node in region.nodes for value in node.inputs)
-        made = dict.fromkeys(value for node in region.nodes for value in node.outputs)
-        inputs = tuple(value for value in inside if value not in made and not isinstance(value, Constant))
-        outputs = tuple(value for value in made if reads[value] > inside[value] and value not in defined)
-        defined.update(made)
-        return Block(inputs, outputs, region)
-
-    return [block(step) if isinstance(step, Region) else step for step in steps]
 
 
 @jax.custom_jvp

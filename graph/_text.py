@@ -45,15 +45,13 @@ def printable(text: str) -> str:
 
 
 def is_float8(node: Node) -> bool:
-    """Whether a product rounds its half operands further, to FP8."""
-    operands = node.attrs.get("operands")
-    return isinstance(operands, str) and operands.startswith("float8")
+    """Whether a product, or the kernel around it, rounds its half operands further, to FP8."""
+    return node.decision is not None and node.decision.rounded_to is not None
 
 
 def precision(node: Node) -> str:
     """Such as "f16" or "f16->f32"; empty for a node without floats."""
-    data = node.inputs if node.call is None else node.inputs[: node.call.data_count]
-    reads, gives = (_floats(side) for side in (data, node.outputs))
+    reads, gives = (_floats(side) for side in (node.data_inputs, node.outputs))
     return "->".join(dict.fromkeys(filter(None, ("f8" if is_float8(node) else reads, gives))))
 
 
@@ -72,11 +70,10 @@ def recomputed(graph: Graph) -> set[Node]:
 def shown_attrs(node: Node) -> dict[str, str]:
     """The attributes that tell a reader something, as text."""
     shown = {key: _attr_text(item) for key, item in node.attrs.items() if key not in _HIDDEN}
-    if node.primitive is not None and node.call is not None:  # A pass chose another way to compute it.
-        compute = getattr(node.call.compute, "func", node.call.compute)
-        shown["kernel"] = compute.__name__.lstrip("_")
-    if is_float8(node):
-        shown["operands"] = dtype_text(node.attrs["operands"])
+    if node.fused is not None and node.fused.kernel is not None:
+        shown["kernel"] = node.fused.kernel.name
+    elif node.decision is not None and node.decision.rounded_to is not None:
+        shown["operands"] = dtype_text(node.decision.rounded_to)
     return {key: text for key, text in shown.items() if text is not None}
 
 

@@ -12,15 +12,23 @@ _NOT_THE_USERS = (
 )
 
 
-def bad_option(cause: str, fix: str) -> ValueError:
-    """The cause, the user's line and the fix."""
+class OptionError(ValueError):
+    """Its message gives the cause, the user's line and the fix."""
+
+    cause: str
+    fix: str
+
+
+def bad_option(cause: str, fix: str) -> OptionError:
     lines = [cause]
     for frame in reversed(traceback.extract_stack()):
         generated = frame.filename.startswith("<") and frame.name == "__init__"
         if not generated and not os.path.realpath(frame.filename).startswith(_NOT_THE_USERS):
             lines.append(f"  At {frame.filename}:{frame.lineno}" + (f": {frame.line}" if frame.line else ""))
             break
-    return ValueError("\n".join([*lines, f"  Fix: {fix}"]))
+    error = OptionError("\n".join([*lines, f"  Fix: {fix}"]))
+    error.cause, error.fix = cause, fix
+    return error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -20,7 +20,7 @@ _TABLES = {
     "wide": "Half operands, fp32 result.",
     "allow": "In half, whatever the rules say.",
 }
-_KEYS = ("version", *_SETTINGS, *_TABLES)
+_KEYS = ("version", *_SETTINGS, "unfused", *_TABLES)
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 
 
@@ -31,6 +31,8 @@ def file_error(path: Path, cause: str, fix: str) -> ValueError:
 def to_toml(fields: Mapping[str, Any]) -> str:
     lines = ["# An ampgraph policy. Use it with amp.Policy.load(path) or --policy.", f"version = {VERSION}"]
     lines += [f"{name} = {_literal(fields[name])}" for name in _SETTINGS]
+    if fields["unfused"]:  # Left out otherwise, so that releases without the option can read the file.
+        lines.append(f"unfused = [{', '.join(map(_literal, fields['unfused']))}]")
     for name, meaning in _TABLES.items():
         if fields[name]:
             lines += ["", f"[{name}]  # {meaning}"]

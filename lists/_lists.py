@@ -19,8 +19,9 @@ def _family(list_name: ListName, name: str, reason: str, ops: str, *, pinned: bo
     return Family(list_name, name, reason, frozenset(ops.split()), pinned)
 
 
+# The families that the passes ask about have a name of their own.
 FAMILIES: tuple[Family, ...] = (
-    _family(
+    MATMULS := _family(
         "allow",
         "products",
         "matrix units multiply half operands fast and accumulate in fp32",
@@ -32,25 +33,27 @@ FAMILIES: tuple[Family, ...] = (
         "matrix units convolve half operands fast and accumulate in fp32",
         "conv_general_dilated conv2d conv2d_transpose",
     ),
-    _family(
+    EXPONENTIALS := _family(
         "deny",
         "exponentials",
         "an exponential magnifies rounding and soon overflows",
         "exp exp2 expm1 exp2m1 sinh cosh",
     ),
-    _family(
+    LOGARITHMS := _family(
         "deny",
         "logarithms",
         "a logarithm needs the small values that half flushes to zero",
         "log log2 log1p log2p1 asinh acosh atanh",
     ),
-    _family(
+    POWERS := _family(
         "deny",
         "powers",
         "powers, roots and their derivatives leave half's range",
         "pow integer_pow square one_minus_square polynomial sqrt rsqrt cbrt",
     ),
-    _family("deny", "division", "a small divisor overflows the quotient or its derivative", "div rem"),
+    DIVISION := _family(
+        "deny", "division", "a small divisor overflows the quotient or its derivative", "div rem"
+    ),
     _family(
         "deny",
         "sums",
@@ -64,7 +67,7 @@ FAMILIES: tuple[Family, ...] = (
         "its gradient adds many values into one element",
         "gather embedding interpolate",
     ),
-    _family(
+    SOFTMAX := _family(
         "deny",
         "softmax",
         "probabilities need fp32's range and an fp32 sum",
@@ -76,33 +79,33 @@ FAMILIES: tuple[Family, ...] = (
         "statistics are long sums of squares, and epsilon vanishes in half",
         "batch_norm layer_norm group_norm instance_norm rms_norm",
     ),
-    _family(
+    LOSSES := _family(
         "deny",
         "losses",
         "a loss and its targets need the small terms that half rounds away",
         "softmax_cross_entropy label_smooth",
     ),
-    _family(
+    ANGLES := _family(
         "deny",
         "angles",
         "a periodic function needs every digit of its angle",
         "sin cos tan sinpi cospi tanpi",
     ),
-    _family(
+    SPECIAL_FUNCTIONS := _family(
         "deny",
         "special functions",
         "it is steep or loses digits near its limits",
         """asin acos atan atan2 asinpi acospi atanpi atan2pi erf_inv lgamma digamma polygamma zeta igamma
         igammac igamma_grad_a regularized_incomplete_beta bessel_i0e bessel_i1e""",
     ),
-    _family(
+    RANKINGS := _family(
         "deny",
         "rankings",
         "its gradient is gathered and summed",
         "sort top_k approx_top_k cummax cummin",
         pinned=True,
     ),
-    _family(
+    LINEAR_ALGEBRA := _family(
         "deny",
         "linear algebra",
         "factorisations and transforms amplify rounding, and most have no half kernel",
@@ -119,7 +122,7 @@ FAMILIES: tuple[Family, ...] = (
         select_and_scatter select_and_scatter_add select_and_gather_add""",
         pinned=True,
     ),
-    _family(
+    COLLECTIVES := _family(
         "deny",
         "collectives",
         "sums across devices, forward or backward, keep their precision",
@@ -133,7 +136,7 @@ FAMILIES: tuple[Family, ...] = (
         unreduced_reduce_scatter_start""",
         pinned=True,
     ),
-    _family(
+    RANDOM_NUMBERS := _family(
         "deny",
         "random numbers",
         "another dtype would draw other numbers",
@@ -142,7 +145,7 @@ FAMILIES: tuple[Family, ...] = (
         threefry4x32 philox2x32 philox4x32 iota_2x32_shape""",
         pinned=True,
     ),
-    _family(
+    BIT_PATTERNS := _family(
         "deny",
         "bit patterns",
         "its meaning depends on the exact dtype",
@@ -179,19 +182,19 @@ FAMILIES: tuple[Family, ...] = (
         scaled_matmul_wrapper get_global masked_load masked_swap reciprocal run_scoped""",
         pinned=True,
     ),
-    _family(
+    ARITHMETIC := _family(
         "infer",
         "arithmetic",
         "fp32 arithmetic between products is fused and nearly free",
         "add sub mul fma fmuladd bias_add dropout",
     ),
-    _family(
+    ACTIVATIONS := _family(
         "infer",
         "activations",
         "it saturates or rounds in half, and is fused in fp32",
         "tanh logistic erf erfc prelu leaky_relu gelu silu sigmoid elu softplus",
     ),
-    _family(
+    LAYOUT := _family(
         "clear",
         "layout",
         "moving data is exact in any dtype",
@@ -206,7 +209,7 @@ FAMILIES: tuple[Family, ...] = (
         """select_n max min clamp relu abs neg sign floor ceil round reduce_max reduce_min reduce_window_max
         reduce_window_min max_pool2d""",
     ),
-    _family(
+    COMPARISONS := _family(
         "clear",
         "comparisons",
         "comparing is exact in any dtype",
@@ -220,6 +223,16 @@ UNKNOWN = Family("deny", "unknown", "no list knows this op", frozenset(), pinned
 CONTROL_FLOW = frozenset(
     {"jit", "scan", "while", "cond", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call"}
 )
+
+# The kinds of fusion, in the order in which they claim nodes. Each is a module of `amp._passes.fusions`.
+FUSIONS = ("attention", "float8", "cross-entropy", "padding", "pick", "variance", "norm", "pooling")
+# A precision rule, which reports list beside the fusions and `unfused` can switch off.
+CENTRING = "centring"
+
+# Ops whose result holds their operand's elements, rearranged or repeated.
+RESHAPES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
+# With the other ops that neither drop an element nor change one.
+VIEWS = RESHAPES | {"rev", "copy", "stop_gradient", "name", "pvary"}
 
 # JAX functions whose inner products are steps of a numerical method, not layers.
 NUMERICAL_ROUTINES = frozenset(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ._errors import bad_option, did_you_mean
+from ._errors import OptionError, bad_option, did_you_mean
 from ._file import file_error, read_fields, to_toml, write_atomically
-from ._lists import family_of
+from ._lists import CENTRING, FUSIONS, family_of
 from ._selector import parse
 
 _DTYPES = {
@@ -29,8 +29,10 @@ class Policy:
         allow: Selectors of ops to run in half whatever the rules say.
         deny: Selectors of ops to keep in fp32. They beat `allow`.
         wide: Selectors of products that keep half operands but return fp32.
-        fuse: Whether to replace attention and cross-entropy by faster equivalents.
-        float8_min_size: Under "float8", the size from which a matmul counts as large.
+        fuse: Whether to compute patterns such as attention and norms by faster kernels. FP8 and the centring
+            of output heads are choices of precision, and hold without it.
+        unfused: Kinds of fusion to switch off, as reports name them, such as "attention".
+        float8_min_size: Under "float8", the least size of both dimensions of a weight that takes FP8.
         reasons: Why a selector is there. Reports show it; it does not affect equality.
     """
 
@@ -42,6 +44,7 @@ class Policy:
     fuse: bool
     float8_min_size: int
     reasons: Mapping[str, str] = field(compare=False, repr=False)
+    unfused: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -52,6 +55,7 @@ class Policy:
         deny: Iterable[str] = (),
         wide: Iterable[str] = (),
         fuse: bool = True,
+        unfused: Iterable[str] = (),
         float8_min_size: int = 2048,
         reasons: Mapping[str, str] | None = None,
     ) -> None:
@@ -66,6 +70,7 @@ class Policy:
             "deny": _selectors("deny", deny),
             "wide": _selectors("wide", wide),
             "fuse": fuse,
+            "unfused": _kinds(unfused),
             "float8_min_size": float8_min_size,
             "reasons": {selector: str(reason) for selector, reason in (reasons or {}).items()},
         }
@@ -91,9 +96,8 @@ class Policy:
         fields = read_fields(Path(path))
         try:
             return cls(**fields)
-        except ValueError as error:
-            cause, *_, fix = str(error).split("\n")
-            raise file_error(Path(path), cause, fix.removeprefix("  Fix: ")) from None
+        except OptionError as error:
+            raise file_error(Path(path), error.cause, error.fix) from None
 
 
 def _dtype(dtype: Any) -> str:
@@ -113,13 +117,25 @@ def _level(level: Any) -> str:
     return spelling
 
 
-def _selectors(option: str, given: Iterable[str]) -> tuple[str, ...]:
+def _texts(option: str, given: Iterable[str], example: str) -> tuple[str, ...]:
     texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for text in texts:
         if not isinstance(text, str):
-            raise bad_option(f"{option} holds {text!r}.", 'pass strings, such as ["conv2d", "scope:head"].')
-        parse(text)
+            raise bad_option(f"{option} holds {text!r}.", f"pass strings, such as {example}.")
     return tuple(sorted(set(texts)) if isinstance(given, set | frozenset) else dict.fromkeys(texts))
+
+
+def _selectors(option: str, given: Iterable[str]) -> tuple[str, ...]:
+    return tuple(parse(text).text for text in _texts(option, given, '["conv2d", "scope:head"]'))
+
+
+def _kinds(given: Iterable[str]) -> tuple[str, ...]:
+    kinds, known = _texts("unfused", given, '["attention"]'), (*FUSIONS, CENTRING)
+    for kind in kinds:
+        if kind not in known:
+            cause = f"Unknown kind of fusion {kind!r}.{did_you_mean(kind.lower(), known)}"
+            raise bad_option(cause, f"use {', '.join(known)}.")
+    return kinds
 
 
 def _check_lists(policy: Policy) -> None:

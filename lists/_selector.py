@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ._errors import bad_option, did_you_mean
-from ._lists import OP_NAMES
+from ._lists import FUSIONS, OP_NAMES
 
-_FORMS = "an op name from amp.lists.FAMILIES, 'scope:GLOB', 'param:GLOB' or 'product:N'."
+_NAMES = OP_NAMES.union(FUSIONS)
+_FORMS = "an op name from amp.lists.FAMILIES, a kind of fusion, 'scope:GLOB', 'param:GLOB' or 'product:N'."
 
 
 class Selector(NamedTuple):
@@ -22,8 +23,8 @@ class Selector(NamedTuple):
 def parse(text: str) -> Selector:
     prefix, colon, pattern = text.partition(":")
     if not colon:
-        if text not in OP_NAMES:
-            raise bad_option(f"Unknown op {text!r}.{did_you_mean(text, OP_NAMES)}", f"use {_FORMS}")
+        if text not in _NAMES:
+            raise bad_option(f"Unknown op {text!r}.{did_you_mean(text, _NAMES)}", f"use {_FORMS}")
         return Selector(text, "op", text)
     if prefix == "scope" and pattern:
         return Selector(text, "scope", pattern)

@@ -53,6 +53,10 @@ def padded(s, bias, lengths):
     return jnp.where(padding(lengths, s.shape[-1]), s, -1e9)
 
 
+def anti_causal(s, bias, lengths):
+    return jnp.where(jax.lax.broadcast_in_dim(jnp.tri(LENGTH, dtype=bool), s.shape, (3, 2)), s, -1e9)
+
+
 def heads_first(arrays, lengths):
     q, k, v = (x.swapaxes(1, 2) for x in arrays[:3])
     return ops.matmul(ops.softmax(ops.matmul(0.3 * q, k.mT) + np.where(CAUSAL, 0, -1e4).astype("f")), v)
@@ -113,6 +117,7 @@ FORMS = {
     "keys first": (keys_first, False),
     "heads in the batch": (heads_in_batch, False),
     "grouped": (grouped, False),
+    "mask transposed by its broadcast": (spelled(anti_causal), False),
     "in a scan": (in_a_scan, True),
     "jax.nn causal": (library(is_causal=True), True),
     "jax.nn grouped": (library(2, is_causal=True), True),
@@ -120,7 +125,12 @@ FORMS = {
     "jax.nn lengths": (library(key_value_seq_lengths=..., is_causal=True), False),
     "jax.nn fewer keys": (library(keys=10, is_causal=True), False),
     "our op": (library(2, attend=ops.attention, causal=True), True),
-    "our op, masked": (library(attend=ops.attention, causal=True, mask=..., bias=...), True),
+    "our op, fewer keys": (library(keys=10, attend=ops.attention, causal=True), False),
+    "our op, infinite bias": (
+        library(attend=ops.attention, bias=np.where(CAUSAL.T & ~CAUSAL, 1, -np.inf)),
+        False,
+    ),
+    "our op, masked": (library(attend=ops.attention, causal=True, mask=..., bias=...), False),
 }
 
 
@@ -130,8 +140,12 @@ def weights_returned(arrays, lengths):
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v), weights
 
 
+def draws(s):
+    return jax.random.bernoulli(jax.random.key(0), 0.9, s.shape)
+
+
 def dropped(s):
-    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, s.shape), jax.nn.softmax(s) / 0.9, 0)
+    return jnp.where(draws(s), jax.nn.softmax(s) / 0.9, 0)
 
 
 def sum_of_another_row(s):
@@ -143,6 +157,11 @@ def sum_of_another_row(s):
 NEAR_MISSES = {
     "weights returned": (weights_returned, "read elsewhere"),
     "dropout": (spelled(softmax=dropped), "dropout"),
+    "dropout by multiplying": (spelled(softmax=lambda s: jax.nn.softmax(s) * (draws(s) / 0.9)), "dropout"),
+    "integer head mask": (
+        spelled(softmax=lambda s: jnp.einsum("bhqk,h->bhqk", jax.nn.softmax(s), jnp.ones(HEADS, int))),
+        "head mask",
+    ),
     "softmax over queries": (spelled(softmax=lambda s: jax.nn.softmax(s, -2)), "does not run over the keys"),
     "softmax over heads too": (spelled(softmax=lambda s: jax.nn.softmax(s, (1, 3))), "over the keys"),
     "sum of another row": (spelled(softmax=sum_of_another_row), "its own rows"),

@@ -4,6 +4,9 @@ import os
 
 import jax
 
+# Every pass is verified, in the processes that tests start too.
+os.environ["AMPGRAPH_VERIFY"] = "1"
+
 # Sharding tests reach these through `jax.devices("cpu")`.
 jax.config.update("jax_num_cpu_devices", 4)
 

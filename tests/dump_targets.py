@@ -73,3 +73,14 @@ def chain(steps=400):
 def gradient():
     fn, args = unscoped()
     return jax.grad(lambda params, x: fn(params, x).sum()), args
+
+
+def attention():
+    def attend(q, k, v):
+        return jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool), q @ k.mT / 4, -1e9)) @ v
+
+    return attend, (shaped(2, 16, 16),) * 3
+
+
+def small_and_real():
+    return jnp.matmul, (jnp.ones((8, 8)),) * 2

@@ -100,4 +100,4 @@ def test_every_public_name_has_a_docstring():
         for entry in make_reference.entries()
         if not (make_reference.is_data(entry.item) or make_reference.docstring(entry.item))
     ]
-    assert lacking == ["GraphBuilder.build"]
+    assert lacking == []

@@ -55,8 +55,22 @@ def public_api():
         yield from (f"ampgraph {command} {flag}" for flag in sorted(parser._option_string_actions))
 
 
-def test_the_public_api_is_the_pinned_one():
-    assert list(public_api()) == PINNED.read_text().splitlines()
+def test_the_public_api_is_pinned():
+    assert not set(public_api()) - set(PINNED.read_text().splitlines())
+
+
+def test_all_that_was_ever_pinned_still_holds():
+    """A signature may gain keyword-only options. Its old line stays, and the new one is added."""
+
+    def without_options(line, old):
+        front, star, options = line.removesuffix(")").partition("*, ")
+        kept = [option for option in options.split(", ") if option in old.removesuffix(")").split(", ")]
+        return f"{front}{star}{', '.join(kept)})"
+
+    current = {line.partition("(*")[0]: line for line in public_api()}
+    for old in PINNED.read_text().splitlines():
+        line = current[old.partition("(*")[0]]
+        assert old in (line, without_options(line, old))
 
 
 def test_there_are_under_twenty_top_level_names():

@@ -19,7 +19,7 @@ examples:
 The exit code is 1 if the check fails.
 """
 _FORMATS = ("table", "json", "html")
-_SETTINGS = ("tolerance", "headroom", "loss_scale", "seed")
+_SETTINGS = ("tolerance", "headroom", "loss_scale", "seed", "device")
 
 
 def add_settings(parser: argparse.ArgumentParser, headroom: str) -> None:

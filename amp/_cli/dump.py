@@ -10,6 +10,7 @@ EXAMPLES = """\
 examples:
   ampgraph dump model.py:net --input 'f32[8,3,32,32]' --input 'labels=i32[8]'
   ampgraph dump model.py:example --dtype float16 --by scope
+  ampgraph dump model.py:example --device H100 --unfused attention
   ampgraph dump model.py:example --why scope:head
   ampgraph dump model.py:example --format diff
   ampgraph dump model.py:example --format text --stage after --backward

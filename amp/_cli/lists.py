@@ -8,7 +8,7 @@ from ..lists import FAMILIES, Policy, family_of
 from ..lists._errors import did_you_mean
 from ..lists._lists import ALIASES, CONTROL_FLOW, OP_NAMES, UNKNOWN
 from .errors import mistake
-from .options import policy_of
+from .options import device_of, policy_of
 from .output import emit, format_for
 
 HELP = "print the op lists in force, with their reasons"
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
             fix = "`ampgraph lists` prints every name. An op that is on no list keeps its traced dtypes."
             raise mistake(f"Unknown op {op!r}.{did_you_mean(op, OP_NAMES)}", fix)
     policy = policy_of(arguments)
+    device_of(arguments)  # The lists are the same on every device, but a mistyped one is still an error.
     entries = _entries(policy, set(arguments.ops))
     if format_for(arguments.output, arguments.format, _FORMATS) == "json":
         head = {"schema": "ampgraph.lists", "version": 1, "dtype": policy.dtype, "level": policy.level}

@@ -132,7 +132,7 @@ def _taking_in_order(fn: Any, leading: list[str], keywords: list[str]) -> Any:
     """`fn` with the arguments `keywords` after the `leading` ones, since commands pass only `*args`."""
     if isinstance(fn, Model | Autocast):
         supplied = [n for n in _SUPPLIED if isinstance(fn, Model) and n in _parameters(fn)]
-        return type(fn)(_wrapper(fn._fn, leading, keywords, supplied), fn.policy)
+        return type(fn)(_wrapper(fn._fn, leading, keywords, supplied), fn.policy, fn._device)
     return _wrapper(fn, leading, keywords, [])
 
 

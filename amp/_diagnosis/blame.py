@@ -11,11 +11,13 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
+from ..graph._index import Index
 from ..graph._ir import Graph, Node, Value
 from ..lists import family_of
+from ..lists._lists import DIVISION, LOGARITHMS, POWERS
 from .programs import Programs, Readings
 from .scales import gradient_peak, underflow
-from .sites import Site, Spot, find_parents
+from .sites import Site, Spot
 from .stats import distance
 from .verdict import Comparison, loss_terms
 
@@ -126,6 +128,8 @@ def _gradient_jump(site: Site, fp32: Readings, mixed: Readings, scale: float) ->
         errors = (distance(fp32.get((kind, spot)), mixed.get((kind, spot)), factor) for spot in spots)
         return min(max(filter(None, errors), default=0.0), 1e3)
 
+    if not any(("gradient", value) in mixed for value in site.node.outputs):
+        return 0.0  # Inside a kernel, the gradient that arrives cannot be seen.
     arriving = math.hypot(worst("gradient", site.node.outputs), worst("value", site.operands))
     leaving = worst("gradient", site.operands)
     return leaving if leaving > _JUMP * arriving else 0.0
@@ -190,7 +194,7 @@ def _describe(
 
 def first_nonfinite(graph: Graph, compared: Sequence[int], fp32: Readings) -> Fault | None:
     """Where the fp32 run goes wrong. An infinite mask is no fault, so only what reaches a result counts."""
-    parents = find_parents(graph)
+    parents = Index(graph).parents
     pending = [graph.outputs[i] for i in compared if fp32["output", i].nonfinite]
     spoiled: set[Value] = set()
     while pending:
@@ -198,11 +202,11 @@ def first_nonfinite(graph: Graph, compared: Sequence[int], fp32: Readings) -> Fa
         stats = fp32.get(("value", value))
         if value not in spoiled and (stats is None or stats.nonfinite):
             spoiled.add(value)
-            pending += parents[value]
+            pending += parents(value)
 
     def is_bad(kind: Literal["value", "gradient"], value: Value) -> bool:
-        while (kind, value) not in fp32 and len(parents[value]) == 1:
-            (value,) = parents[value]
+        while (kind, value) not in fp32 and len(parents(value)) == 1:
+            (value,) = parents(value)
         stats = fp32.get(("input", inputs[value]) if value in inputs else (kind, value))
         return bool(stats and stats.nonfinite)
 
@@ -221,5 +225,5 @@ def first_nonfinite(graph: Graph, compared: Sequence[int], fp32: Readings) -> Fa
     )
     makers = [node for node in sound if any(is_bad("gradient", value) for value in node.inputs)]
     # A value's gradient is the sum over its readers, of which those with a steep derivative are suspect.
-    makers.sort(key=lambda node: family_of(node.op).name not in ("powers", "division", "logarithms"))
+    makers.sort(key=lambda node: family_of(node.op) not in (POWERS, DIVISION, LOGARITHMS))
     return Fault(makers[0], "non-finite", "its derivative is NaN or infinite in fp32 too") if makers else None

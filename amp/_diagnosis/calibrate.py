@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from .._passes.precision.uses import is_product
+from .._passes.traits import is_product
 from .._run import warn
 from ..graph._source import explain
 from ..lists import Policy
@@ -82,7 +82,9 @@ def calibrate(fn: Any, batches: Iterable[Sequence[Any]], /, **options: Unpack[Ca
             key = fingerprint(subject)
             programs = next((programs for known, programs in compiled if known == key), None)
             if programs is None:
-                compiled.append((key, programs := Programs(subject, start, every_node=False)))
+                compiled.append(
+                    (key, programs := Programs(subject, start, settings.device, every_node=False))
+                )
             fp32 = programs.reference(subject.arguments, settings.seed).readings
             if broken := broken_in_fp32(programs, fp32):
                 cause = f"In batch {number}, {broken} is not finite in fp32 itself, so no policy can help."
@@ -94,7 +96,7 @@ def calibrate(fn: Any, batches: Iterable[Sequence[Any]], /, **options: Unpack[Ca
         policy = _made_accurate(policy, studied, settings, track)
 
     programs = studied[0].programs
-    for message in programs.trial(policy).rewrite.warnings:
+    for message in programs.trial(policy).rewrite.warnings_if_run:
         warn(message)
     if programs.no_gradients:
         warn(f"Only the forward pass was calibrated: {programs.no_gradients}")

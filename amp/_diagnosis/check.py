@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from .._run import warn
-from ..graph import _compat
+from ..graph._device import default_device
 from .examine import CheckOptions, examine, read_options, require_policy
 from .findings import CheckReport, report_of
 from .programs import Programs
@@ -35,13 +35,13 @@ def check(fn: Any, /, *args: Any, **options: Unpack[CheckOptions]) -> CheckRepor
     subject = subject_of(callee, args, settings.seed)
     require_policy(subject, callee, options)
 
-    key = (policy, dict(policy.reasons), _compat.device_kind(), fingerprint(subject))
+    key = (policy, dict(policy.reasons), settings.device, default_device(), fingerprint(subject))
     programs = next((programs for known, programs in _LAST[:] if known == key), None)
     if programs is None:
         _LAST.clear()
-        programs = Programs(subject, policy, every_node=True)
+        programs = Programs(subject, policy, settings.device, every_node=True)
         _LAST[:] = [(key, programs)]
-    for message in programs.trial(policy).rewrite.warnings:
+    for message in programs.trial(policy).rewrite.warnings_if_run:
         warn(message)
     return report_of(
         examine(programs, policy, subject.arguments, settings), subject.arguments, settings.headroom

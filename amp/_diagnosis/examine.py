@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .._options import Options, policy_from
+from .._options import Options, device_from, policy_from
+from ..graph._device import Device
 from ..graph._source import explain
 from ..lists import Policy
 from .blame import Fault, first_nonfinite, gradient_overflows, imprecisions, overflows
@@ -35,6 +36,7 @@ class Settings(NamedTuple):
     headroom: float = 4.0
     loss_scale: float | None = None
     seed: int = 0
+    device: Device | None = None
 
 
 def read_options(callee: Callee, options: CheckOptions, also: Sequence[str] = ()) -> tuple[Policy, Settings]:
@@ -51,7 +53,7 @@ def read_options(callee: Callee, options: CheckOptions, also: Sequence[str] = ()
         value, kind = given.get(name, least), numbers.Integral if name == "seed" else numbers.Real
         if isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) < 1e38:
             raise ValueError(explain(f"{name} is {value!r}.", f"pass {advice}."))
-    return policy_from(rest, own), settings
+    return policy_from(rest, own), settings._replace(device=device_from(options) or callee.device)
 
 
 def require_policy(subject: Subject, callee: Callee, options: CheckOptions) -> None:

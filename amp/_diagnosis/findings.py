@@ -16,7 +16,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from .._passes import Rewrite
-from .._passes.precision.uses import is_product
+from .._passes.traits import is_product
 from ..graph._ir import HALF_TYPES, Node, Origin
 from ..lists import Policy
 from . import wording
@@ -82,7 +82,7 @@ class CheckReport:
 
     @property
     def culprit(self) -> Finding | None:
-        """The first one."""
+        """The first of the culprits, if there is any."""
         return next(iter(self.culprits), None)
 
     @functools.cached_property

@@ -16,12 +16,15 @@ import numpy as np
 
 from .._passes import Rewrite, rewrite
 from .._passes.precision.provenance import find_provenances
-from .._passes.precision.uses import is_product
-from ..graph._ir import CAST, Graph, Node, Origin, Value, is_inexact
+from .._passes.traits import is_product
+from ..graph._device import Device
+from ..graph._ir import CAST, Graph, Node, Origin, Region, Value, is_inexact
 from ..graph._lower import evaluate, watching
+from ..graph._schedule import REGION
 from ..lists import Policy
+from ..lists._lists import VIEWS
 from .kinks import find_kinks, side_taken
-from .sites import VIEWS, Site, Spot, Twins, find_sites, find_twins
+from .sites import Site, Spot, Twins, find_sites, find_twins
 from .stats import Stats
 from .subject import Subject
 from .taps import harvested, tap, tap_gradient
@@ -51,11 +54,11 @@ class Programs:
     With `every_node` false, only what decides a verdict or a cure is tapped, which compiles faster.
     """
 
-    def __init__(self, subject: Subject, policy: Policy, *, every_node: bool) -> None:
+    def __init__(self, subject: Subject, policy: Policy, device: Device | None, *, every_node: bool) -> None:
         self.subject = replace(subject, arguments=[])
         self.graph = graph = subject.graph
         self.provenances, self.kinks = find_provenances(graph), find_kinks(graph)
-        self.half = policy.half
+        self.half, self._device = policy.half, device
         self.trial = functools.lru_cache(maxsize=2)(self._trial)
         self._mixed = functools.lru_cache(maxsize=1)(self._mixed_program)
 
@@ -105,7 +108,7 @@ class Programs:
         return copies
 
     def _trial(self, policy: Policy) -> Trial:
-        rewritten = rewrite(self.graph, policy)
+        rewritten = rewrite(self.graph, policy, self._device)
         return Trial(rewritten, find_sites(rewritten))
 
     def reference(self, arguments: Sequence[Any], seed: int) -> Reference:
@@ -175,37 +178,49 @@ class Programs:
         self, graph: Graph, twins: Twins, arguments: Sequence[Any], cotangents: Sequence[Any], *, harm: bool
     ) -> list[Any]:
         """The compared outputs, then the gradients."""
-        outermost = set(graph.nodes)
+        steps = graph.schedule or graph.nodes
+        outermost = {step.nodes if isinstance(step, Region) else step for step in steps}
 
-        def operand_spots(node: Node, kind: str) -> list[tuple[int, Spot]]:
-            if node.op == CAST or node.origin not in self._readers:
-                return []
-            pairs = enumerate(zip(node.inputs, twins.operands.get(node.origin, ()), strict=False))
-            spots = (
-                (i, (node.origin, i)) for i, (value, twin) in pairs if value is twin and _tappable(value)
-            )
+        def operand_spots(node: Node, kind: str) -> list[tuple[int, tuple[Origin, int]]]:
+            """With the operand of `node` that each is seen at. A fusion shows those of the nodes inside."""
+            inside = node.fused.matched if node.fused else (node,)
+            reads = [value for part in inside for value in part.inputs]
+            spots: list[tuple[int, tuple[Origin, int]]] = []
+            for part in inside:
+                known = part.op != CAST and part.origin in self._readers
+                for i, value in enumerate(part.inputs) if known else ():
+                    if value not in twins.operands.get(part.origin, ())[i : i + 1] or not _tappable(value):
+                        continue
+                    if part is node:
+                        spots.append((i, (part.origin, i)))
+                    elif reads.count(value) == node.inputs.count(value) == 1:
+                        spots.append((node.inputs.index(value), (part.origin, i)))
             return [(i, spot) for i, spot in spots if (kind, spot) not in self._copies]
 
         def result_spots(node: Node) -> list[tuple[int, Value]]:
+            if node.op == REGION:  # Its results are those of the nodes in it.
+                return []
             spots = ((i, twins.results.get(value)) for i, value in enumerate(node.outputs))
             return [(i, spot) for i, spot in spots if spot in self._watched and _tappable(spot)]
 
         def tap_values(node: Node, operands: list[Any], results: list[Any]) -> list[Any]:
             for i, spot in operand_spots(node, "value"):
                 # A weight's only error is its rounding, which the fp32 run has seen.
-                if harm or not self.provenances[self._readers[node.origin].inputs[i]].weights:
+                if harm or not self.provenances[self._readers[spot[0]].inputs[spot[1]]].weights:
                     tap(operands[i], ("value", spot))
             for i, value in result_spots(node):
                 tap(results[i], ("value", value))
-            if node.origin in self.kinks and node.op == self.kinks[node.origin].op:
-                tap(side_taken(node, operands, results), ("side", node.origin))
+            alone, *others = node.fused.matched if node.fused else (node,)
+            if not others and alone.origin in self.kinks and alone.op == self.kinks[alone.origin].op:
+                tap(side_taken(alone, operands, results), ("side", alone.origin))
             return results
 
         def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
             return tap_values(node, operands, run(node, operands))
 
         def both(node: Node, operands: list[Any], run: Any) -> list[Any]:
-            fixed = _undifferentiated(operands, node.inputs) if node in outermost else None
+            is_outermost = (node.bodies[0].nodes if node.op == REGION else node) in outermost
+            fixed = _undifferentiated(operands, node.inputs) if is_outermost else None
             for i, spot in operand_spots(node, "gradient"):
                 operands[i] = tap_gradient(operands[i], ("gradient", spot), harm=harm)
             results: list[Any] = run(node, operands)
@@ -213,13 +228,14 @@ class Programs:
                 with watching(forward):
                     # A body runs once more. Differentiation would hide some of its values (inside a custom
                     # rule) and repeat others (inside a checkpoint).
-                    if node.bodies and not _takes_ref(node):
+                    if node.bodies and not node.fused and not _takes_ref(node):
                         run(node, fixed)
                     tap_values(node, fixed, _undifferentiated(results, node.outputs))
             for i, value in result_spots(node):
-                results[i] = tap_gradient(
-                    results[i], ("gradient", value), harm=harm and value in self._harmed
-                )
+                if node.outputs[i] not in twins.bypassed:
+                    results[i] = tap_gradient(
+                        results[i], ("gradient", value), harm=harm and value in self._harmed
+                    )
             return results
 
         def of_varied(*varied: Any) -> tuple[list[Any], list[Any]]:

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from .._passes.precision.overrides import find_overrides, numbered_products
-from .._passes.precision.uses import is_product
-from ..graph._ir import Graph, Node, Origin
+from .._passes.precision.overrides import Selectable, selects
+from .._passes.traits import is_product
+from ..graph._ir import Node, Origin
 from ..lists import Policy
 from ..lists._lists import OP_NAMES
+from ..lists._selector import parse
 from .blame import Fault, overflows
 from .programs import Programs, Readings
 
@@ -22,9 +23,9 @@ class Names:
     """The selectors of a graph's nodes."""
 
     def __init__(self, programs: Programs) -> None:
-        self._pasts, self._prefixes = programs.provenances, programs.subject.prefixes
-        self._products = Graph((), tuple(filter(is_product, programs.graph.walk())), ())
-        self._numbers = numbered_products(self._products)
+        self._prefixes = programs.subject.prefixes
+        self._products = list(filter(is_product, programs.graph.walk()))
+        self._selectable = Selectable.of(programs.graph, programs.provenances, {})
 
     def weight(self, node: Node) -> str | None:
         """The path of the weight that a product reads."""
@@ -34,15 +35,20 @@ class Names:
         """The most telling selector that takes no product but this node and those `among`."""
         accepted = {node.origin, *among}
         for text in self._candidates(node):
-            taken = find_overrides(self._products, Policy(deny=[text]), self._pasts)[0]
-            chosen = {origin for origin, override in taken.items() if override.reason.startswith("deny=")}
+            chosen = {
+                other.origin for other in self._products if selects(parse(text), other, self._selectable)
+            }
             if chosen <= accepted and (node.origin in chosen or not is_product(node)):
                 return text
-        return f"product:{self._numbers[node.origin]}" if is_product(node) else node.op
+        return f"product:{self._selectable.numbers[node.origin]}" if is_product(node) else node.op
 
     def _weights(self, node: Node) -> Iterator[str]:
         """Data is an argument too, but is rarely part of a tree, or the second operand."""
-        paths = [path for value in node.inputs[1::-1] for path in sorted(self._pasts[value].weights)]
+        paths = [
+            path
+            for value in node.inputs[1::-1]
+            for path in sorted(self._selectable.provenances[value].weights)
+        ]
         return iter(sorted(paths, key=lambda path: "/" not in path))
 
     def _candidates(self, node: Node) -> Iterator[str]:

@@ -18,6 +18,7 @@ from .._options import check_callable
 from .._passes.precision.overrides import REWRITTEN
 from .._run import _IN_FULL_PRECISION
 from .._trace import Traced, is_array, trace
+from ..graph._device import Device
 from ..graph._ir import Constant, Graph, Node, Value, is_inexact
 from ..graph._source import explain
 from ..lists import Policy
@@ -34,6 +35,7 @@ class Callee(NamedTuple):
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = types.MappingProxyType({})
     policy: Policy | None = None
+    device: Device | None = None
     applied: bool = False  # `fn` is a model, and the call is that of its `apply`.
 
 
@@ -41,12 +43,12 @@ def unwrap(fn: Any, command: str) -> Callee:
     if not callable(fn):
         check_callable(fn, command)
     if isinstance(fn, Model):
-        return Callee(fn, policy=fn.policy)
+        return Callee(fn, policy=fn.policy, device=fn._device)
     if isinstance(fn, Autocast):
         inner = unwrap(fn._fn, command)
-        return inner._replace(policy=inner.policy or fn.policy)
+        return inner._replace(policy=inner.policy or fn.policy, device=inner.device or fn._device)
     if getattr(fn, "__func__", None) is Model.apply:
-        return Callee(fn.__self__, policy=fn.__self__.policy, applied=True)
+        return unwrap(fn.__self__, command)._replace(applied=True)
     if type(fn) is functools.partial:
         inner = unwrap(fn.func, command)
         return inner._replace(args=(*inner.args, *fn.args), kwargs={**inner.kwargs, **fn.keywords})

@@ -19,6 +19,7 @@ from jax.interpreters import ad
 
 from ..graph import _compat
 from ..graph._builder import GraphBuilder
+from ..graph._device import default_device
 from ..graph._import import splice
 from ..graph._ir import Graph, Node, Origin
 from ..graph._lower import evaluate, run_node, watching
@@ -227,7 +228,7 @@ def _cond(node: Node, operands: list[Any], salt: Any, half: str) -> tuple[Any, S
 
     possible: Sequence[int] = range(len(node.bodies))
     if platforms := node.attrs.get("branches_platforms"):  # The other platforms' branches may not compile.
-        here = "cuda" if _compat.cuda_capability() else _compat.platform()
+        here = "cuda" if default_device().capability else _compat.platform()
         possible = [i for i, names in enumerate(platforms) if not names or here in names][:1]
     results, rows = lax.switch(operands[0], [functools.partial(branch, i) for i in possible])
     return results, rows

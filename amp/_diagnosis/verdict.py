@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from .._passes.precision.uses import is_product
+from .._passes.traits import is_product
 from ..graph._ir import Graph, Value
 from .kinks import is_choice
 from .programs import Programs, Readings, Slot

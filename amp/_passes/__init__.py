@@ -1,22 +1,34 @@
 """The passes, in order. Each takes a graph and returns a graph."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..graph._device import Device, default_device
 from ..graph._ir import Graph, Node
 from ..graph._products import hides_products
+from ..graph._verify import verify_changes
 from ..lists import Policy
 from ..lists._lists import NUMERICAL_ROUTINES
 from ..lists._selector import parse
-from .fuse import fuse
-from .fusions.float8 import use_float8
+from .fuse import fuse, pattern_names
+from .job import Job
 from .kernels import choose_kernels
-from .matching.edits import Outcome
+from .outcome import Outcome
 from .precision.assign import assign
 from .precision.casts import insert_casts
-from .precision.centring import centre_heads
-from .precision.overrides import Overrides, find_overrides
+from .precision.overrides import Ask, Overrides, Selectable, find_overrides
 from .precision.provenance import find_provenances
 from .recompute import plan_recomputation
+
+# By the name of the stage that each leaves behind. A pass also gives its rows for the report.
+PASSES: tuple[tuple[str, Callable[[Graph, Job], tuple[Graph, list[Outcome]]]], ...] = (
+    ("assign", assign),
+    ("casts", lambda graph, _: (insert_casts(graph), [])),
+    ("fuse", fuse),
+    ("kernels", choose_kernels),
+    ("storage", lambda graph, _: (plan_recomputation(graph), [])),
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class Rewrite:
     """The graph after each pass, and what the user should know about."""
 
     policy: Policy
+    device: Device
     stages: dict[str, Graph]
     warnings: tuple[str, ...] = ()
     fusions: tuple[Outcome, ...] = ()
@@ -34,39 +47,62 @@ class Rewrite:
 
     @property
     def after(self) -> Graph:
-        return _latest(self.stages)
+        return next(reversed(self.stages.values()))
+
+    @property
+    def warnings_if_run(self) -> tuple[str, ...]:
+        """With those that matter only when the graph is lowered in this process."""
+        kernels = dict.fromkeys(node.fused.kernel for node in self.after.walk() if node.fused)
+        absent = [kernel.name for kernel in kernels if kernel and not kernel.runs_here()]
+        return (*self.warnings, *(_emulated(name, self.device) for name in absent))
 
 
-def _latest(stages: dict[str, Graph]) -> Graph:
-    return next(reversed(stages.values()))
-
-
-def rewrite(graph: Graph, policy: Policy) -> Rewrite:
-    stages = {"traced": graph}
+def rewrite(graph: Graph, policy: Policy, device: Device | None = None) -> Rewrite:
+    """Kernels are chosen for `device`, or else for the default one."""
+    device, stages = device or default_device(), {"traced": graph}
     if policy.level == "O0":
-        return Rewrite(policy, stages)
-    provenances = find_provenances(graph)
-    overrides, unmatched = find_overrides(graph, policy, provenances)
-    fusions: list[Outcome] = []
-    if policy.fuse:
-        stages["fuse"], fusions = fuse(graph, overrides)
-    stages["assign"] = assign(_latest(stages), policy, overrides)
-    if policy.fuse:
-        stages["assign"], found = centre_heads(stages["assign"], provenances)
-        fusions += found
-    stages["casts"] = insert_casts(stages["assign"])
-    if policy.dtype == "float8":
-        stages["float8"], found = use_float8(stages["casts"], policy, overrides)
-        fusions += found
-    if policy.fuse:
-        stages["kernels"], found = choose_kernels(_latest(stages), overrides)
-        fusions += found
-    stages["storage"] = plan_recomputation(_latest(stages))
+        return Rewrite(policy, device, stages)
+    traced, provenances = graph, find_provenances(graph)
+    names = pattern_names(graph, (*policy.deny, *policy.allow, *policy.wide))
+    overrides, unmatched = find_overrides(graph, policy, Selectable.of(graph, provenances, names))
+    job, outcomes = Job(policy, device, overrides, provenances), list[Outcome]()
+    for name, run in PASSES:
+        stages[name], rows = run(graph, job)
+        if os.environ.get("AMPGRAPH_VERIFY") == "1":
+            _verify(name, graph, stages[name])
+        graph = stages[name]
+        outcomes += rows
+
+    places = {node.origin: i for i, node in enumerate(traced.walk())}
+    outcomes.sort(key=lambda outcome: places.get(outcome.origin, len(places)))
     warnings = [
+        *([_no_bfloat16(device)] if device.lacks_bfloat16 and policy.half == "bfloat16" else []),
         *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
-        *(_not_entered(node) for node in graph.walk() if _stays_fp32_unasked(node, overrides)),
+        *(_not_entered(node) for node in traced.walk() if _stays_fp32_unasked(node, overrides)),
     ]
-    return Rewrite(policy, stages, tuple(dict.fromkeys(warnings)), tuple(fusions))
+    return Rewrite(policy, device, stages, tuple(dict.fromkeys(warnings)), tuple(outcomes))
+
+
+def _verify(name: str, before: Graph, after: Graph) -> None:
+    try:
+        verify_changes(before, after)
+    except ValueError as error:
+        error.add_note(f"The {name!r} pass made this graph, which is a fault in ampgraph.")
+        raise
+
+
+def _no_bfloat16(device: Device) -> str:
+    return (
+        f"{device.name} has no bfloat16 matrix units, so bfloat16 is emulated and no faster than fp32. "
+        'Pass dtype="float16", and train with amp.loss_scaled.'
+    )
+
+
+def _emulated(kernel: str, device: Device) -> str:
+    return (
+        f"The {kernel} kernel was chosen for {device.name}, but cannot run in this process, so plain JAX "
+        f"stands in for it. Leave `device` out to choose kernels for {default_device().name}."
+    )
 
 
 def _no_match(selector: str) -> str:
@@ -74,10 +110,7 @@ def _no_match(selector: str) -> str:
 
 
 def _stays_fp32_unasked(node: Node, overrides: Overrides) -> bool:
-    override = overrides.get(node.origin)
-    meant = (override is not None and override.kind in ("deny", "keep")) or NUMERICAL_ROUTINES & {
-        *node.origin.within
-    }
+    meant = overrides.asks(node) & (Ask.DENY | Ask.KEEP) or NUMERICAL_ROUTINES & {*node.origin.within}
     return not meant and hides_products(node)
 
 

@@ -1,102 +1,138 @@
-"""The `fuse` pass: find attention in a traced graph, by dataflow, and make it one node."""
+"""The `fuse` pass: offer every node to every fusion, and outline each match into one node.
 
-from collections.abc import Iterator
+Matchers only say what they see. What must hold for all of them is settled here:
+
+1. nothing that the user keeps in fp32 is fused;
+2. a product is not computed twice, as it would be if a value inside the match were read outside it;
+3. no node is replaced by two fusions;
+4. whatever looks like a pattern gets a row in the report. The `kernels` pass writes those of the matches.
+"""
+
+import importlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..graph._ir import Graph, Node, Value
-from ..graph._products import asks_for_precision, dot_dimensions
-from .fusions.attention import fuse_attention
-from .matching.axes import Mismatch
-from .matching.constants import Constants
-from .matching.edits import Changes, Outcome, changed, is_enterable, is_kept
-from .precision.overrides import Overrides
-from .precision.uses import is_product
+from ..graph._ir import CAST, Graph, Node, Origin, Value
+from ..lists import Policy
+from ..lists._lists import FUSIONS
+from .job import Job
+from .matching.pattern import Context, Fusion, Match, Mismatch
+from .outcome import Outcome
+from .outlining import Cycle, matched_nodes, outlined, substituted, without_dead_nodes
+from .precision.overrides import Ask, Overrides
+from .traits import is_enterable, is_light
 
-# Several times the longest attention that a framework traces. It bounds the search from each product.
-_MOST_NODES = 128
-_EXPONENTIALS = frozenset({"exp", "softmax", "log_softmax"})
+_FUSIONS: dict[str, Fusion] = {
+    kind: importlib.import_module(f".fusions.{kind.replace('-', '_')}", __package__).FUSION
+    for kind in FUSIONS
+}
 
 
-def fuse(graph: Graph, overrides: Overrides) -> tuple[Graph, list[Outcome]]:
-    """Attention that becomes a node is not yet reported: the `kernels` pass says how it will run."""
-    constants, missed = Constants(graph), list[Outcome]()
+def pattern_names(graph: Graph, selectors: Iterable[str]) -> dict[Origin, set[str]]:
+    """For each node in the pattern of a fusion, made or not, those of the `selectors` that name it."""
+    names: dict[Origin, set[str]] = defaultdict(set)
+    context = Context(graph, Policy(), Overrides())
+    for kind, fusion in _FUSIONS.items():
+        if asked := {kind, fusion.op}.intersection(selectors):
+            for node in graph.walk():
+                for part in Graph((), tuple(fusion.find(node, context) or ()), ()).walk():
+                    names[part.origin] |= asked
+    return names
 
-    def visit(body: Graph) -> Graph:
-        changes: Changes = {}
-        for first, between, seconds, escapes in _candidates(body, constants):
-            if any(node.decision is not None or is_kept(node, overrides) for node in (first, *seconds)):
+
+def fuse(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
+    context, missed = Context(graph, job.policy, job.overrides), list[Outcome]()
+
+    def visit(body: Graph, has_rule: bool) -> Graph:
+        nodes = []
+        for node in body.nodes:
+            if node.bodies and node.fused is None:
+                bodies = tuple(visit(inner, has_rule or not is_enterable(node)) for inner in node.bodies)
+                node = node if bodies == node.bodies else replace(node, bodies=bodies)
+            nodes.append(node)
+        fused = list(_fused_nodes(body, context, has_rule, missed))
+        body = body if tuple(nodes) == body.nodes else replace(body, nodes=tuple(nodes))
+        while fused:
+            try:
+                return substituted(body, fused)
+            except Cycle as cycle:
+                fused.remove(cycle.node)
+                assert cycle.node.fused is not None
+                reason = "one of its operands is computed from one of its results"
+                missed.append(Outcome(cycle.node.fused.kind, cycle.node.origin, False, reason))
+        return body
+
+    return visit(graph, has_rule=False), missed
+
+
+def _fused_nodes(body: Graph, context: Context, has_rule: bool, missed: list[Outcome]) -> Iterator[Node]:
+    """A node for each match in one body. The misses are added to `missed`."""
+    live = dict.fromkeys(without_dead_nodes(body).nodes)
+    # Two fusions may both copy a node, such as `x - mean`, as long as neither replaces it.
+    copied: set[Node] = set()
+    replaced: dict[Node, str] = {}
+    for kind, fusion in _FUSIONS.items():
+        for node in live if fusion.is_wanted(context.policy) else ():
+            found = None if node.fused else fusion.find(node, context)
+            if not found or any(Ask.KEEP in context.overrides.asks(part) for part in found):
+                continue
+            if replaced.get(found[0], kind) != kind:  # An earlier fusion does its work, and has the row.
                 continue
             try:
-                _check(first, between, seconds, escapes, overrides, changes)
-                fused = fuse_attention(first, between, seconds[0], constants)
+                if kind in context.policy.unfused:
+                    raise Mismatch(f"unfused={kind!r} switches it off")
+                if has_rule:
+                    raise Mismatch("it is inside a function with a custom derivative rule")
+                _check_not_denied(found, context.overrides)
+                match = fusion.match(found, context)
+                nodes = matched_nodes(match, context.index)
+                _check_not_denied(_on_operands(nodes, match), context.overrides)
+                gone = _replaced_nodes(nodes, match, live, context)
+                if not (replaced.keys().isdisjoint(nodes) and copied.isdisjoint(gone)):
+                    raise Mismatch("another fusion has taken part of it")
             except Mismatch as mismatch:
-                missed.append(Outcome("attention", first.origin, False, str(mismatch)))
+                missed.append(Outcome(kind, found[0].origin, False, str(mismatch)))
             else:
-                changes |= dict.fromkeys((first, *between), ()) | {seconds[0]: (fused,)}
-        for node in body.nodes:
-            if is_enterable(node):
-                changes[node] = (replace(node, bodies=tuple(map(visit, node.bodies))),)
-        return changed(body, changes)
-
-    return visit(graph), missed
+                copied.update(nodes)
+                replaced.update(dict.fromkeys(gone, kind))
+                yield outlined(kind, found[0].origin, nodes, match, fusion)
 
 
-def _candidates(graph: Graph, constants: Constants) -> Iterator[tuple[Node, list[Node], list[Node], bool]]:
-    """A product, the nodes that depend on it up to the next products, those, and whether any is an output."""
-    readers, outputs = constants.readers, set(graph.outputs)
-    before_exp: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if not is_product(node) and (_is_exponential(node) or not before_exp.isdisjoint(node.outputs)):
-            before_exp.update(node.inputs)
-
-    for first in graph.nodes:
-        if not (is_product(first) and first.outputs[0] in before_exp and dot_dimensions(first)):
-            continue
-        between: dict[Node, None] = {}
-        seconds: dict[Node, None] = {}
-        pending = list(first.outputs)
-        while pending and len(between) + len(seconds) <= _MOST_NODES:
-            for reader in readers[pending.pop()][: _MOST_NODES + 1]:
-                if is_product(reader):
-                    seconds[reader] = None
-                elif reader not in between:
-                    between[reader] = None
-                    pending.extend(reader.outputs)
-        # A product of two vectors is a weighted sum of losses, not of values.
-        mixes = any(len(second.outputs[0].shape) > 0 for second in seconds)
-        if not pending and mixes and _has_softmax(between):
-            escapes = any(not outputs.isdisjoint(node.outputs) for node in (first, *between))
-            yield first, sorted(between, key=constants.positions.__getitem__), list(seconds), escapes
+def _on_operands(nodes: Sequence[Node], match: Match) -> Iterator[Node]:
+    """Without the nodes that only build constants, such as a causal mask."""
+    varying = set(match.operands)
+    for node in nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            yield node
 
 
-def _is_exponential(node: Node) -> bool:
-    inside = node.bodies[0].walk() if node.op == "custom_jvp_call" else ()
-    return any(part.op in _EXPONENTIALS for part in (node, *inside))
+def _check_not_denied(nodes: Iterable[Node], overrides: Overrides) -> None:
+    for node in Graph((), tuple(nodes), ()).walk():
+        # A cast has the origin of its first reader, which may lie outside the match.
+        if node.op != CAST and Ask.DENY in overrides.asks(node):
+            raise Mismatch(f"its {node.op} is kept in fp32 ({overrides[node.origin].reason})")
 
 
-def _has_softmax(nodes: dict[Node, None]) -> bool:
-    ops = {part.op for node in nodes for part in (node, *(p for b in node.bodies[:1] for p in b.nodes))}
-    return bool(ops & {"softmax", "log_softmax"}) or {"exp", "reduce_sum"} <= ops
-
-
-def _check(
-    first: Node,
-    between: list[Node],
-    seconds: list[Node],
-    escapes: bool,
-    overrides: Overrides,
-    changes: Changes,
-) -> None:
-    inside = (part for node in between for body in node.bodies for part in body.walk())
-    for node in (first, *between, *inside, *seconds):
-        override = overrides.get(node.origin)
-        if override is not None and override.kind == "deny":
-            raise Mismatch(f"its {node.op} is kept in fp32 ({override.reason})")
-    if escapes or len(seconds) > 1:
-        raise Mismatch("its scores or weights are read elsewhere")
-    if any(map(asks_for_precision, (first, *seconds))):
-        raise Mismatch("a product asks for its own precision")
-    if not all(value.castable for node in (first, *seconds) for value in (*node.inputs, *node.outputs)):
-        raise Mismatch("it is not in fp32 or half precision")
-    if not changes.keys().isdisjoint((first, *between, *seconds)):
-        raise Mismatch("it shares a product with another attention")
+def _replaced_nodes(
+    nodes: Sequence[Node], match: Match, live: dict[Node, None], context: Context
+) -> list[Node]:
+    """The makers of the results, and the products. A light node stays if others read it."""
+    inside, results, gone = set(nodes), set(match.results), []
+    # For a value that cannot be had without running a product, that product.
+    after_product: dict[Value, Node] = {}
+    for node in nodes:
+        product = next((after_product[v] for v in node.inputs if v in after_product), None)
+        product = product if is_light(node) else node
+        if product is node or not results.isdisjoint(node.outputs):
+            gone.append(node)
+        for value in node.outputs:
+            if product is not None and value not in results:
+                after_product[value] = product
+                outside = any(r in live and r not in inside for r in context.index.readers[value])
+                if outside or value in context.index.outputs or value in match.operands:
+                    raise Mismatch(
+                        f"the result of its {node.op} is read elsewhere, so its {product.op} must run"
+                    )
+    return gone

@@ -1,56 +1,57 @@
-"""The `kernels` pass: with every dtype settled, choose faster ways to compute the same values.
+"""The `kernels` pass: give each fused node the first kernel that accepts it, or else put its nodes back."""
 
-A chosen node gains a `call`, which lowering runs in place of its primitive.
-"""
-
-from collections.abc import Callable
 from dataclasses import replace
 
-from ..graph._ir import Graph, Node
-from .fusions.cross_entropy import fused_cross_entropy
-from .fusions.cudnn import cudnn_attention
-from .fusions.norm import folded_affine
-from .fusions.padding import padded_product
-from .fusions.pick import compared_pick
-from .fusions.pooling import remembering_pool
-from .fusions.variance import one_pass_variance
-from .matching.constants import Constants
-from .matching.edits import Changes, Outcome, changed, is_enterable, is_kept
-from .precision.overrides import Overrides
-
-# Gives nothing for a node that is none of its business.
-Chooser = Callable[[Node, Constants], tuple[Changes, list[Outcome]] | None]
-_CHOOSERS: tuple[Chooser, ...] = (
-    cudnn_attention,
-    fused_cross_entropy,
-    padded_product,
-    compared_pick,
-    one_pass_variance,
-    folded_affine,
-    remembering_pool,
-)
+from ..graph._device import Device
+from ..graph._ir import Fused, Graph, Node
+from ..graph._kernels.kernel import Kernel
+from .job import Job
+from .outcome import Outcome
+from .outlining import restored
+from .traits import is_enterable, is_product
 
 
-def choose_kernels(graph: Graph, overrides: Overrides) -> tuple[Graph, list[Outcome]]:
-    """Offer each node to the choosers, until one changes something."""
-    constants, fusions = Constants(graph), list[Outcome]()
-
-    def is_open(node: Node, changes: Changes) -> bool:
-        denied = node.origin in overrides and overrides[node.origin].kind == "deny"
-        return not (denied or is_kept(node, overrides) or node in changes)
+def choose_kernels(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
+    outcomes: list[Outcome] = []
 
     def visit(body: Graph) -> Graph:
-        changes: Changes = {}
+        nodes, refused = [], set[Node]()
         for node in body.nodes:
             if is_enterable(node):
-                changes[node] = (replace(node, bodies=tuple(map(visit, node.bodies))),)
-            elif is_open(node, changes):
-                for made, found in filter(None, (choose(node, constants) for choose in _CHOOSERS)):
-                    if all(is_open(old, changes) for old in made):
-                        changes |= made
-                        fusions.extend(found)
-                        if made:
-                            break
-        return changed(body, changes)
+                node = replace(node, bodies=tuple(map(visit, node.bodies)))
+            elif node.fused is not None and node.fused.kernel is None:
+                kernel, detail = _first_to_accept(node.fused, job.device)
+                outcomes.append(Outcome(node.fused.kind, node.origin, kernel is not None, detail))
+                if kernel is None:
+                    refused.add(node)
+                else:
+                    outcomes.extend(
+                        Outcome(kind, node.origin, True, how) for kind, how in node.fused.includes
+                    )
+                    node = _run_by(kernel, node, node.fused, detail)
+            nodes.append(node)
+        return restored(replace(body, nodes=tuple(nodes)), refused)
 
-    return visit(graph), fusions
+    return visit(graph), outcomes
+
+
+def _first_to_accept(fused: Fused, device: Device) -> tuple[Kernel | None, str]:
+    """With the row's detail, which also says why those before it refused."""
+    refusals = []
+    for kernel in fused.candidates:
+        if refusal := kernel.refuses(fused.call, device):
+            refusals.append(refusal)
+        else:
+            return kernel, "; ".join([f"the {kernel.name} kernel, {kernel.mode(fused.call)}", *refusals])
+    return None, f"recognised, but {'; '.join(refusals)}"
+
+
+def _run_by(kernel: Kernel, node: Node, fused: Fused, detail: str) -> Node:
+    def noted(part: Node) -> Node:
+        assert part.decision is not None
+        return replace(part, decision=part.decision._replace(reason=detail, rounded_to=kernel.rounds_to))
+
+    (body,) = node.bodies
+    if kernel.rounds_to is not None:  # Tables and `check` look at the products themselves.
+        body = replace(body, nodes=tuple(noted(part) if is_product(part) else part for part in body.nodes))
+    return replace(noted(node), bodies=(body,), fused=replace(fused, kernel=kernel))

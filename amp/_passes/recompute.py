@@ -1,4 +1,4 @@
-"""The `storage` pass: choose the values that the backward pass keeps. It recomputes the rest from them.
+"""The last pass: choose the values that the backward pass keeps. It recomputes the rest from them.
 
 Left alone, JAX keeps every fp32 intermediate of a norm or an activation. Elementwise work costs little
 beside reading its data, so it is cheaper to keep the half value that it started from. Kept are:
@@ -10,20 +10,28 @@ beside reading its data, so it is cheaper to keep the half value that it started
 The cheap nodes between kept values form regions, and lowering makes each a `jax.checkpoint`.
 """
 
-import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import networkx as nx
 
+from ..graph._index import Index
 from ..graph._ir import CAST, FLOAT32, Constant, Graph, Node, Region, Value
-from ..graph._op import OpCall
-from ..graph._recompute import settled
 from ..lists import family_of
-from .matching.edits import is_enterable, is_light
+from ..lists._lists import (
+    ACTIVATIONS,
+    BIT_PATTERNS,
+    EXPONENTIALS,
+    LAYOUT,
+    LOGARITHMS,
+    LOSSES,
+    RANDOM_NUMBERS,
+    SOFTMAX,
+    SPECIAL_FUNCTIONS,
+)
 from .precision.rules import POOLS
-from .precision.uses import is_product
+from .traits import is_enterable, is_light, is_product
 
 # A source this many times smaller than a value, such as a bias or a row's mean, is free to read again.
 _NEGLIGIBLE = 4
@@ -31,9 +39,8 @@ _NEGLIGIBLE = 4
 _MOST_SOURCES = 4
 # A widening is repeated in this many regions at most, as their gradients are then summed in half.
 _MOST_WIDENINGS = 4
-_COSTLY = ("activations", "exponentials", "logarithms", "softmax", "losses", "special functions")
-_DRAWS = ("random numbers", "bit patterns")
-_SETTLE = OpCall("copy", settled, 1, (True,), (), None)
+_COSTLY = (ACTIVATIONS, EXPONENTIALS, LOGARITHMS, SOFTMAX, LOSSES, SPECIAL_FUNCTIONS)
+_DRAWS = (RANDOM_NUMBERS, BIT_PATTERNS)
 # Their derivatives need no value.
 _LINEAR = frozenset({CAST, "add", "add_any", "sub", "neg", "bias_add", "reduce_sum", "iota"})
 
@@ -47,19 +54,35 @@ def plan_recomputation(graph: Graph) -> Graph:
         for node in graph.nodes
     )
     graph = replace(graph, nodes=nodes)
-    fixed = all(isinstance(size, int) for node in nodes for value in node.outputs for size in value.shape)
-    return replace(graph, schedule=_schedule(graph)) if fixed and any(n.op == CAST for n in nodes) else graph
+    if not (
+        all(value.is_static for node in nodes for value in node.outputs) and any(n.op == CAST for n in nodes)
+    ):
+        return graph
+    graph = _with_stored_gradients(graph)
+    return replace(graph, schedule=_schedule(graph))
 
 
 Readers = defaultdict[Value, list[Node]]
 
 
+def _with_stored_gradients(graph: Graph) -> Graph:
+    """The gradient of a half bias sum is read by two products and by the bias, so it is worth storing."""
+    biases = {node.outputs[0] for node in graph.nodes if node.op == CAST and "shape" in node.attrs}
+    # The gradient of a residual sum is stored anyway, and its operands share it.
+    summed = {value for node in graph.nodes if node.op == "add" for value in node.inputs}
+
+    def stores(node: Node) -> bool:
+        adds_bias = node.op == "bias_add" or (node.op == "add" and not biases.isdisjoint(node.inputs))
+        return adds_bias and node.outputs[0].dtype != FLOAT32 and node.outputs[0] not in summed
+
+    return replace(
+        graph, nodes=tuple(replace(n, stores_gradient=True) if stores(n) else n for n in graph.nodes)
+    )
+
+
 def _schedule(graph: Graph) -> tuple[Node | Region, ...]:
-    readers: Readers = defaultdict(list)
-    for node in graph.nodes:
-        for value in dict.fromkeys(node.inputs):
-            readers[value].append(node)
-    cheap = {node for node in graph.nodes if is_light(node) and not _stands_alone(node)}
+    readers = Index(graph).readers
+    cheap = set(filter(_is_cheap, graph.nodes))
     groups = _groups(graph, cheap, readers)
     group_of = {node: i for i, members in enumerate(groups) for node in members}
     # A region that is handed a widened value would keep it, so it widens the half one for itself.
@@ -69,15 +92,13 @@ def _schedule(graph: Graph) -> tuple[Node | Region, ...]:
         if node.op == CAST and node.outputs[0].dtype == FLOAT32
         if len({group_of[reader] for reader in readers[node.outputs[0]]}) <= _MOST_WIDENINGS
     }
-    biases = {node.outputs[0] for node in graph.nodes if node.op == CAST and "shape" in node.attrs}
 
     steps: list[Node | Region] = []
-    for i, members in enumerate(groups):
-        nodes = [part for node in members for part in _with_settled_gradient(node, biases, readers)]
-        if members[0] in cheap and any(map(_has_residuals, members)):
+    for i, nodes in enumerate(groups):
+        if nodes[0] in cheap and any(map(_has_residuals, nodes)):
             read = dict.fromkeys(widenings[v] for node in nodes for v in node.inputs if v in widenings)
             again = [cast for cast in read if group_of[cast] != i]
-            steps.append(Region((*again, *nodes), barrier=any(map(_is_costly, members))))
+            steps.append(Region((*again, *nodes), barrier=any(map(_is_costly, nodes))))
         else:
             steps.extend(nodes)
     return tuple(steps)
@@ -100,7 +121,7 @@ def _groups(graph: Graph, cheap: set[Node], readers: Readers) -> list[list[Node]
         levels[node] = max((levels[reader] + cut for reader, cut in after), default=0)
         if node in cheap:
             regions.union(node, *(reader for reader, _ in after if levels[reader] == levels[node]))
-        elif not is_product(node):  # It may have effects, whose order stands.
+        elif not (is_product(node) or node.fused):  # It may have effects, whose order stands.
             levels[node] = ordered = max(levels[node], ordered)
     # The roundings of a shared value join its region, so that neither it nor its gradient leaves in fp32.
     producers = {value: node for node in cheap for value in node.outputs if value not in kept}
@@ -114,20 +135,12 @@ def _groups(graph: Graph, cheap: set[Node], readers: Readers) -> list[list[Node]
     return list(groups.values())
 
 
-def _with_settled_gradient(node: Node, biases: set[Value], readers: Readers) -> tuple[Node, ...]:
-    """The gradient of a half bias sum is read by two products and by the bias."""
-    if not (node.op == "bias_add" or (node.op == "add" and not biases.isdisjoint(node.inputs))):
-        return (node,)
-    (result,) = node.outputs
-    if result.dtype == FLOAT32 or any(reader.op == "add" for reader in readers[result]):
-        return (node,)  # The gradient of a residual sum is stored anyway.
-    inner = (Value(result.aval),)
-    return replace(node, outputs=inner), Node("copy", inner, node.outputs, {}, node.origin, call=_SETTLE)
-
-
 def _is_costly(node: Node) -> bool:
-    """XLA recomputes a norm or a relu by itself, and fuses better unhindered. These it would store."""
-    costly = family_of(node.op).name in _COSTLY and node.op not in ("prelu", "leaky_relu")
+    """Whether XLA would rather store its result than compute it twice, which a barrier must then prevent.
+
+    A norm or a relu is recomputed anyway, and fuses better without one.
+    """
+    costly = family_of(node.op) in _COSTLY and node.op not in ("prelu", "leaky_relu")
     return costly or any(_is_costly(inner) for body in node.bodies for inner in body.nodes)
 
 
@@ -138,14 +151,14 @@ def _kept(graph: Graph, cheap: set[Node], readers: Readers) -> set[Value]:
         """The readers of a widened value are those of the half one."""
         return sum(len(readers[r.outputs[0]]) if r.op == CAST else 1 for r in readers[value])
 
-    draws = (node for node in graph.nodes if node not in cheap and family_of(node.op).name in _DRAWS)
+    draws = (node for node in graph.nodes if node not in cheap and family_of(node.op) in _DRAWS)
     drawn = {value for node in draws for value in node.outputs}
     kept: set[Value] = set()
     sources: dict[Value, set[Value]] = {}
     for node in filter(cheap.__contains__, graph.nodes):
         read = set[Value]().union(*(sources.get(v, {v}) for v in node.inputs if not isinstance(v, Constant)))
         for value in node.outputs:
-            large = {source for source in read if _size(source) * _NEGLIGIBLE > _size(value)}
+            large = {source for source in read if source.size * _NEGLIGIBLE > value.size}
             merges = len(large) > (1 if fan_out(value) > 1 else _MOST_SOURCES) and _is_whole(value, large)
             is_mask = value.dtype == bool and not drawn.isdisjoint(large)
             if value in anyway or merges or is_mask:
@@ -157,18 +170,15 @@ def _kept(graph: Graph, cheap: set[Node], readers: Readers) -> set[Value]:
 
 def _is_whole(value: Value, sources: set[Value]) -> bool:
     """False for a statistic, which is kept however many values went into it."""
-    return all(_size(source) < _size(value) * _NEGLIGIBLE for source in sources)
+    return all(source.size < value.size * _NEGLIGIBLE for source in sources)
 
 
-def _stands_alone(node: Node) -> bool:
-    """A pool keeps its own small record, and a fused cross-entropy has its own checkpoint."""
-    return node.op in POOLS or "classes" in node.attrs
+def _is_cheap(node: Node) -> bool:
+    if node.fused is not None:
+        return node.fused.kernel is not None and node.fused.kernel.elementwise
+    return is_light(node) and node.op not in POOLS  # A pool keeps its own small record of winners.
 
 
 def _has_residuals(node: Node) -> bool:
-    moves = node.op in _LINEAR or family_of(node.op).name == "layout"
+    moves = node.op in _LINEAR or family_of(node.op) is LAYOUT
     return not moves and any(value.castable and value.shape for value in node.outputs)
-
-
-def _size(value: Value) -> int:
-    return math.prod(value.shape)

@@ -9,21 +9,20 @@ from jax.extend.core import Literal
 
 from ..graph import _compat
 from ..graph._builder import GraphBuilder
-from ..graph._import import record, select
+from ..graph._import import record
 from ..graph._ir import Graph, is_inexact
 from ..graph._lower import evaluate
+from ..graph._varied import of_varied, select
 
 
 def _vjp(graph: Graph, *arguments: Any) -> tuple[list[Any], Callable[..., Any]]:
     """Of the float outputs, with respect to the float inputs."""
     varied = [is_inexact(value) for value in graph.inputs]
 
-    def run(*moving: Any) -> list[Any]:
-        given = iter(moving)
-        merged = [next(given) if moves else x for x, moves in zip(arguments, varied, strict=True)]
-        return select(evaluate(graph, *merged), [is_inexact(value) for value in graph.outputs])
+    def run(*given: Any) -> list[Any]:
+        return select(evaluate(graph, *given), [is_inexact(value) for value in graph.outputs])
 
-    results, pullback = jax.vjp(run, *select(arguments, varied))
+    results, pullback = jax.vjp(of_varied(run, arguments, varied), *select(arguments, varied))
     return results, pullback
 
 

@@ -75,7 +75,7 @@ def draw(graph: Graph, outline: Outline, marked: Container[Origin] = ()) -> Draw
         for node in body.nodes:
             group = outline.homes.get(node.origin, group)
             reads = node.inputs
-            if node.bodies:
+            if node.bodies and node.fused is None:  # A fusion is one box.
                 same_as.update((inner, same_as.get(outer, outer)) for outer, inner in entries(node))
                 for inner_body in node.bodies:
                     visit(inner_body, group)

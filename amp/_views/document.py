@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from .._passes import Rewrite
-from .._passes.precision.uses import is_product
+from .._passes.traits import is_product
 from ..graph._ir import Constant, Graph, Node, Origin, Value
 from ..graph._products import flops
 from ..graph._text import constant_text, precision, recomputed, shown_attrs
@@ -24,6 +24,7 @@ def document(rewrite: Rewrite, kept: Kept) -> Json:
         "schema": "ampgraph.dump",
         "version": VERSION,
         "policy": policy_json(rewrite.policy),
+        "device": rewrite.device.name,
         "stage": next(reversed(rewrite.stages)),
         "summary": {
             "casts": count_casts(rewrite.after),

@@ -12,13 +12,11 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from .._passes import Rewrite
-from .._passes.precision.uses import is_product
 from ..graph._ir import Constant, Graph, Input, Node, Origin, Value
-from ..graph._products import flops
 from ..graph._text import attrs_text, constant_text, precision, printable, recomputed, type_text
 from .boxes import Box, draw, value_tone
 from .outline import outline
-from .summary import Kept, count_casts, kept_of, percent, reason_of, size_text, tone, work_of
+from .summary import Kept, count_casts, flops_of, kept_of, percent, reason_of, size_text, tone, work_of
 from .tables import fusion_section, product_selectors
 
 # For a node: a verdict, and labelled lines for its panel.
@@ -109,7 +107,7 @@ def _cells(box: Box, rewrite: Rewrite, again: bool) -> tuple[Hashable, ...]:
         _types(node.inputs),
         _types(node.outputs),
         f"{attrs_text(node)} {'recomputed' * again}".strip(),
-        flops(node) if is_product(node) else 0,
+        flops_of(node),
     )
 
 

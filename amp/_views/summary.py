@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from .._passes import Rewrite
-from .._passes.precision.uses import is_product
+from .._passes.traits import is_product
 from ..graph._ir import CAST, HALF_TYPES, Graph, Node
 from ..graph._products import flops, runs
 from ..graph._text import is_float8
@@ -21,8 +21,9 @@ def tone(node: Node) -> Tone:
     """What a node computes in."""
     if is_float8(node):
         return "f8"
-    data = node.inputs if node.call is None else node.inputs[: node.call.data_count]
-    floats = [v.dtype for v in data if v.castable] or [v.dtype for v in node.outputs if v.castable]
+    floats = [v.dtype for v in node.data_inputs if v.castable] or [
+        v.dtype for v in node.outputs if v.castable
+    ]
     if not floats:
         return "other"
     return "half" if all(dtype in HALF_TYPES for dtype in floats) else "f32"
@@ -48,6 +49,11 @@ class Work(NamedTuple):
             return "no matmuls"
         float8 = f" ({percent(self.float8, self.total)} in f8)" if self.float8 else ""
         return f"{percent(self.half, self.total)} of matmul FLOPs in half{float8}"
+
+
+def flops_of(node: Node) -> int:
+    """Of one run of a product, or of the products in a fusion."""
+    return sum(map(flops, filter(is_product, node.bodies[0].nodes if node.fused else (node,))))
 
 
 def work_of(graph: Graph) -> Work:

@@ -1,13 +1,15 @@
 """The tables of a rewrite: by op, by scope, and for the nodes that one selector picks."""
 
+import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from .._passes import Rewrite
-from .._passes.precision.overrides import _selects, numbered_products
+from .._passes.fuse import pattern_names
+from .._passes.precision.overrides import Selectable, numbered_products, selects
 from .._passes.precision.provenance import Provenances, find_provenances
-from .._passes.precision.uses import is_product
+from .._passes.traits import is_product
 from ..graph._ir import CAST, Node, Origin
 from ..graph._products import flops, runs
 from ..graph._text import precision
@@ -41,7 +43,7 @@ def _sheet(rewrite: Rewrite, kept: Kept, *sections: Section) -> Sheet:
 
 def _traced_precisions(rewrite: Rewrite) -> Callable[[Node], str]:
     before = {node.origin: precision(node) for node in rewrite.before.walk()}
-    return lambda node: "" if node.op == CAST else before.get(node.origin, "")
+    return lambda node: "" if node.op == CAST or node.fused else before.get(node.origin, "")
 
 
 def op_section(rewrite: Rewrite) -> Section:
@@ -58,7 +60,7 @@ def op_section(rewrite: Rewrite) -> Section:
 
 
 def _rank(node: Node) -> tuple[bool, bool, str]:
-    return not is_product(node), node.op == CAST, node.op
+    return not (is_product(node) or node.fused), node.op == CAST, node.op
 
 
 def fusion_section(rewrite: Rewrite) -> Section:
@@ -90,7 +92,7 @@ def _product_section(rewrite: Rewrite) -> Section:
     selectors = product_selectors(rewrite)
     after = {node.origin: precision(node) for node in rewrite.after.walk() if is_product(node)}
     rows = [
-        ("  ".join(selectors[n.origin]), n.op, after.get(n.origin, "fused"), str(n.origin.source or ""))
+        ("  ".join(selectors[n.origin]), n.op, after.get(n.origin, ""), str(n.origin.source or ""))
         for n in filter(is_product, rewrite.before.walk())
     ]
     # Where there are too many to list, those left in fp32 are the ones to look at.
@@ -154,16 +156,13 @@ def why(rewrite: Rewrite, selector: str) -> Sheet | None:
     after = {node.origin: node for node in rewrite.after.walk() if node.op != CAST}
     nodes = {old.origin: old for old in rewrite.before.walk() if picks(old)}
     groups: defaultdict[Row, list[Node]] = defaultdict(list)
-    # A pass makes some nodes, such as casts and fused attention, which only their op names.
-    for node in (
-        *nodes.values(),
-        *(n for n in rewrite.after.walk() if n.op == selector and (n.op == CAST or n.origin not in nodes)),
-    ):
-        new = node if node.op == CAST else after.get(node.origin)
+    # A pass makes some nodes, such as casts, which only their op names. A fusion comes with its first node.
+    made = (n for n in rewrite.after.walk() if n.op == CAST or n.origin not in nodes)
+    fused = (n for n in rewrite.after.walk() if n.fused and n.origin in nodes)
+    for node in (*fused, *nodes.values(), *(n for n in made if n.op == selector)):
+        new = node if node.op == CAST or node.fused else after.get(node.origin)
         decided = (
-            (new.op, precision(new), reason_of(new, rewrite))
-            if new
-            else (node.op, "", "fused into another node, or no longer needed")
+            (new.op, precision(new), reason_of(new, rewrite)) if new else (node.op, "", "no longer needed")
         )
         groups[(*decided, str(node.origin.source or ""))].append(node)
     if not groups:
@@ -176,7 +175,7 @@ def why(rewrite: Rewrite, selector: str) -> Sheet | None:
     title = f"{selector} matches {counted(sum(map(len, groups.values())), 'node')}"
     section = Section(("op", "count", "after", "reason", "where", "source"), _cut(rows, _MOST_ROWS))
     fusions = tuple(fusion for fusion in rewrite.fusions if fusion.origin in nodes)
-    return Sheet(title, [], [section, fusion_section(Rewrite(rewrite.policy, rewrite.stages, (), fusions))])
+    return Sheet(title, [], [section, fusion_section(dataclasses.replace(rewrite, fusions=fusions))])
 
 
 def _picker(rewrite: Rewrite, text: str, provenances: Provenances) -> Callable[[Node], bool]:
@@ -188,5 +187,5 @@ def _picker(rewrite: Rewrite, text: str, provenances: Provenances) -> Callable[[
         if any(node.op == text for node in rewrite.after.walk()):  # An op that is on no list.
             return lambda node: node.op == text
         raise
-    numbers = numbered_products(rewrite.before)
-    return lambda node: _selects(selector, node, provenances, numbers)
+    selectable = Selectable.of(rewrite.before, provenances, pattern_names(rewrite.before, [text]))
+    return lambda node: selects(selector, node, selectable)

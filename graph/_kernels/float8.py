@@ -1,18 +1,15 @@
 """A matmul with E4M3 operands and an E5M2 gradient. Each tensor is scaled by its own largest value."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import _compat
-from .._products import Dimensions
-from .derivatives import accelerated
-from .wide import with_result_sharding
+from .._device import Device, default_device
+from .kernel import Call, Kernel
+from .matmul import Dimensions
 
 # Keeps the scale of an all-zero tensor finite.
 _SMALLEST_PEAK = 1e-30
@@ -20,24 +17,18 @@ _SMALLEST_PEAK = 1e-30
 Quantised = tuple[Array, Array]  # The FP8 values, and what to multiply them by.
 
 
-def float8_matmul(
-    lhs: Array, rhs: Array, *, dimension_numbers: Dimensions, out_sharding: Any, weight: int, **_: Any
-) -> Array:
-    """`weight` is the position of the operand that is one."""
-    plain = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers)
-    product = accelerated(plain, lambda a, b: _matmul(a, b, dimension_numbers, weight))
-    return with_result_sharding(product, out_sharding)(lhs, rhs)
-
-
-def has_float8_units() -> bool:
-    return _compat.cuda_capability() >= (8, 9)
+class Float8(NamedTuple):
+    dimensions: Dimensions
+    weight: int  # The position of the operand that is one.
 
 
 def _quantised(x: Array, dtype: Any, *, is_weight: bool = False) -> Quantised:
     """A non-finite value makes the scale non-finite, and so the whole product: the loss scaler sees it."""
     largest = float(jnp.finfo(dtype).max)
     peak = jnp.max(jnp.abs(x), initial=0)
-    if not is_weight:  # XLA would skip its rounding, and store it in fp32 to read it twice.
+    # An activation is read twice, for its peak and to be scaled. Without the barrier, XLA would store it in
+    # fp32 for that, and skip its rounding to bf16.
+    if not is_weight:
         x, peak = lax.optimization_barrier((x, peak))
     peak = jnp.maximum(peak.astype(jnp.float32), _SMALLEST_PEAK)
     # The products need it in two layouts, and transposing it is faster than quantising while transposing.
@@ -47,25 +38,22 @@ def _quantised(x: Array, dtype: Any, *, is_weight: bool = False) -> Quantised:
 def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
     # Naming the algorithm sends the product straight to cuBLAS, past XLA's slower kernels and their long
     # tuning. It must be of the FP8 values themselves, so the scales come after. bf16 has the range for that.
-    algorithm = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if has_float8_units() else None
+    algorithm = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if default_device().has_float8 else None
     product = lax.dot_general(a[0], b[0], dimensions, algorithm, preferred_element_type=jnp.bfloat16)
     return (product.astype(jnp.float32) * (a[1] * b[1])).astype(jnp.bfloat16)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _matmul(lhs: Array, rhs: Array, dimensions: Dimensions, weight: int) -> Array:
-    return _forward(lhs, rhs, dimensions, weight)[0]
+def _forward(settings: Float8, *operands: Array) -> list[Array]:
+    a, b = (_quantised(x, jnp.float8_e4m3fn, is_weight=i == settings.weight) for i, x in enumerate(operands))
+    return [_dot(a, b, settings.dimensions), *a, *b]
 
 
-def _forward(
-    lhs: Array, rhs: Array, dimensions: Dimensions, weight: int
-) -> tuple[Array, Sequence[Quantised]]:
-    a, b = (_quantised(x, jnp.float8_e4m3fn, is_weight=side == weight) for side, x in enumerate((lhs, rhs)))
-    return _dot(a, b, dimensions), (a, b)
-
-
-def _backward(dimensions: Dimensions, _: int, operands: Sequence[Quantised], cotangent: Array) -> Any:
-    (contracted, batch), gradient = dimensions, _quantised(cotangent, jnp.float8_e5m2)
+def _backward(
+    settings: Float8, wanted: Sequence[bool], _: Any, residuals: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Array]:
+    (contracted, batch), (cotangent,) = settings.dimensions, cotangents
+    operands = [(residuals[0], residuals[1]), (residuals[2], residuals[3])]
+    gradient = _quantised(cotangent, jnp.float8_e5m2)
     free = [
         tuple(axis for axis in range(values.ndim) if axis not in (*contracted[side], *batch[side]))
         for side, (values, _scale) in enumerate(operands)
@@ -86,7 +74,20 @@ def _backward(dimensions: Dimensions, _: int, operands: Sequence[Quantised], cot
         product = _dot(arrays[0], arrays[1], (contracting, batching))
         return product.transpose(np.argsort([*batch[side], *kept[0], *kept[1]]))
 
-    return gradient_of(0, 1), gradient_of(1, 0)
+    return [gradient_of(side, 1 - side) for side in (0, 1) if wanted[side]]
 
 
-_matmul.defvjp(_forward, _backward)
+def _mode(_: Call) -> str:
+    return "with E4M3 operands and E5M2 gradients, each scaled by its largest value"
+
+
+def _needs_units(_: Call, device: Device) -> str | None:
+    return None if device.has_float8 else f"{device.name} has no FP8 units"
+
+
+_E4M3 = np.dtype(jnp.float8_e4m3fn)
+CUBLAS = Kernel(
+    "cuBLAS", _mode, _forward, _backward, _needs_units, lambda: default_device().has_float8, rounds_to=_E4M3
+)
+# Slower than bf16, but a model that asks for FP8 gets its roundings everywhere.
+EMULATED = Kernel("emulated_float8", _mode, _forward, _backward, rounds_to=_E4M3)

@@ -4,24 +4,34 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._device import Device
+from .kernel import Call, Kernel
+
 # The gradient has a term for each element of the window.
-MOST_TAPS = 16
+_MOST_TAPS = 16
 
 Ints = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
+
+
+class Pool(NamedTuple):
+    window: Ints
+    strides: Ints
+    padding: Padding
 
 
 def max_pool(x: Array, *, window: Ints, strides: Ints, padding: Padding) -> Array:
     """`lax.reduce_window` with `max`. Among equal maxima, the first takes the gradient."""
     axes = zip(jax.typeof(x).sharding.spec, window, strides, padding, strict=True)
     crosses_devices = any(split and (size, step, *sides) != (1, 1, 0, 0) for split, size, step, sides in axes)
-    if math.prod(window) > MOST_TAPS or crosses_devices:
+    if math.prod(window) > _MOST_TAPS or crosses_devices:
         return _maximum(x, window, strides, padding)
     return _max_pool(x, window, strides, padding)
 
@@ -47,8 +57,26 @@ def _(
     best, *others = taps(primals[0], -np.inf)
     winner = jnp.zeros_like(best, np.int8)
     for i, tap in enumerate(others, 1):
-        winner, best = jnp.where(tap > best, i, winner), jnp.maximum(best, tap)
+        # `maximum` would share a second derivative among ties.
+        winner, best = jnp.where(tap > best, i, winner), jnp.where((tap > best) | jnp.isnan(tap), tap, best)
     # The barrier makes XLA keep the winners, one byte each, and not search for them again.
     best, winner = lax.optimization_barrier((best, winner))
     terms = (jnp.where(winner == i, tap, 0) for i, tap in enumerate(taps(tangents[0], 0)))
     return best, functools.reduce(jnp.add, terms)
+
+
+def _forward(pool: Pool, x: Array) -> list[Array]:
+    return [_max_pool(x, *pool)]
+
+
+def _refuses(call: Call, _: Device) -> str | None:
+    taps = math.prod(call.settings.window)
+    return f"its window of {taps} elements is over {_MOST_TAPS}" if taps > _MOST_TAPS else None
+
+
+WINNERS = Kernel(
+    "winners_pool",
+    lambda _: "which remembers each winner, so that its gradient needs no scatter",
+    _forward,
+    refuses=_refuses,
+)

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._kernels.attention.cudnn import attend
-from .._kernels.wide import with_result_sharding
+from .._kernels.attention.formula import FLOOR, attend
+from .._sharding import with_result_sharding
 from . import _check
 from ._numeric import op, widen
 from ._sharding import axes_of, sharding_from
@@ -52,7 +52,7 @@ def attention(
         raise _check.mistyped("attention's bias is boolean.", "pass it as mask=.")
     scale = _check.number("attention's scale", head_size**-0.5 if scale is None else scale)
     causal = _check.flag("attention's causal", causal)
-    return _attention(query, key, value, mask, bias, causal=causal, scale=scale, cudnn=False, wide=False)
+    return _attention(query, key, value, mask, bias, causal=causal, scale=scale, wide=False)
 
 
 def _per_score(name: str, given: ArrayLike | None, scores: tuple[int, ...]) -> Array | None:
@@ -77,14 +77,13 @@ def _attention(
     *,
     causal: bool,
     scale: float,
-    cudnn: bool,
     wide: bool,
 ) -> Array:
     q_len, kv_len = query.shape[1], key.shape[1]
     masks = [] if mask is None else [mask]
     if bias is not None:
         masks.append(~jnp.isneginf(bias))
-    # The kernel's own causal mask is for square scores, and knows nothing of rows that others empty.
+    # `attend`'s causal mask fills in -inf, so it serves only where no row can be empty.
     if causal and (masks or q_len != kv_len):
         masks.append(jnp.tri(q_len, kv_len, dtype=bool))
         causal = False
@@ -92,10 +91,7 @@ def _attention(
     if masks:
         keep = functools.reduce(jnp.logical_and, (lax.broadcast_to_rank(part, 4) for part in masks))
         added = np.float32(0) if bias is None else lax.broadcast_to_rank(widen(bias), 4)
-        # A finite floor, so that a row with nothing visible is uniform and not NaN.
-        offset = jnp.where(keep, added, float(np.finfo(np.float32).min))
-    run = functools.partial(
-        attend, biased=bias is not None, causal=causal, scale=scale, cudnn=cudnn, wide=wide
-    )
+        offset = jnp.where(keep, added, FLOOR)
+    run = functools.partial(attend, causal=causal, scale=scale, wide=wide)
     sharding = sharding_from(*axes_of(query, -1), (value, 3), operands=(query, key, value))
     return with_result_sharding(run, sharding)(query, key, value, keep, offset)

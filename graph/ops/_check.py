@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._sharding import varying_alike
 from .._source import explain
-from ._sharding import varying_alike
 
 Ints = int | Sequence[int]
 

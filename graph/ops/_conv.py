@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._kernels.wide import with_result_sharding
+from .._sharding import with_result_sharding
 from . import _check, _window
 from ._check import Ints
 from ._linear import with_bias

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._kernels.wide import multiply, with_result_sharding
+from .._kernels.wide import multiply
+from .._sharding import with_result_sharding
 from . import _check
 from ._numeric import along, op, widen
 from ._sharding import axes_of, sharding_from

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._kernels.variance import integer_cross_entropy
+from .._kernels.cross_entropy import integer_cross_entropy
 from . import _check
 from ._numeric import along, op, widen
 

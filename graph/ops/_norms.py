@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._kernels.variance import mean_and_squares, normalised
+from .._kernels.norm import normalised
+from .._kernels.variance import mean_and_squares
 from . import _check
 from ._check import Ints
 from ._numeric import along, op, widen

@@ -41,17 +41,6 @@ def split_like(x: Array, model: Array) -> Array:
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 
-def varying_alike(operands: list[Array]) -> list[Array]:
-    """Under `shard_map`, the operands marked as differing between the same devices.
-
-    The gradient of that mark is the sum over devices. Left to the op, it would follow the cast to half.
-    """
-    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    missing = [tuple(sorted(frozenset().union(*own) - axes, key=str)) for axes in own]
-    pairs = zip(operands, missing, strict=True)
-    return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
-
-
 def _mesh_axes(x: Array, axis: int) -> tuple[Any, ...]:
     names = jax.typeof(x).sharding.spec[axis]
     return names if isinstance(names, tuple) else () if names is None else (names,)

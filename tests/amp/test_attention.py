@@ -1,43 +1,26 @@
-"""Attention is found however it is spelled, and computes what the original does. On a GPU, cuDNN runs it."""
+"""What is particular to attention. `test_fusions.py` runs its spellings and near misses."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_forms import FORMS, NEAR_MISSES, arguments, causal, library, padded, spelled
-from mixed import TOLERANCE, compiled, distance, with_gradient
+from attention_forms import FORMS, arguments, causal, library, padded, spelled
+from hopper import ON_GPU, autocast, fused_nodes, rows, stand_ins_expected
+from mixed import TOLERANCE, compiled, distance, normal, products, with_gradient
 from stock_models import stock_model
 
 import amp
-from amp.graph import _compat, verify
-from amp.graph._kernels.attention import cudnn
+from amp.graph import ops
 
-ON_GPU = _compat.cuda_capability() >= (8, 0)
-
-
-@pytest.fixture(autouse=True)
-def kernel(monkeypatch):
-    """Without a GPU, XLA's attention stands in for cuDNN's, so that the code around the kernel still runs."""
-    if ON_GPU:
-        return
-    real = jax.nn.dot_product_attention
-
-    def stand_in(*arrays, implementation=None, **options):
-        assert not implementation or not any(x.shape[1] % 2 for x in arrays)
-        wide = [x.astype(jnp.float32) for x in arrays] if implementation else arrays
-        return real(*wide, **options).astype(arrays[0].dtype)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    monkeypatch.setattr(_compat, "cuda_capability", lambda: (9, 0))
-    monkeypatch.setattr(cudnn, "_refusal", lambda head: None)
+pytestmark = stand_ins_expected
 
 
 def attentions(mixed, *args):
-    return [node for node in mixed.graph(*args).walk() if node.op == "attention"]
+    return fused_nodes(mixed, "attention", *args)
 
 
 def outcomes(mixed, *args):
-    return [(made, detail) for kind, made, detail in mixed.report(*args).fusions if kind == "attention"]
+    return rows(mixed, "attention", *args)
 
 
 def error(transform, mixed, plain, *args):
@@ -46,48 +29,42 @@ def error(transform, mixed, plain, *args):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_a_form_is_fused_and_agrees(name):
-    (form, is_causal), args = FORMS[name], arguments()
-    mixed = amp.autocast(form, dtype="float16")
-    (node,) = attentions(mixed, *args)
-    assert (node.attrs["cudnn"], node.attrs["causal"]) == (True, is_causal)
-    assert error(with_gradient, mixed, form, *args) < TOLERANCE["float16"]
-    if ON_GPU:
-        assert "__cudnn$fmha" in jax.jit(mixed).lower(*args).as_text()
+def test_causal_mode_is_found_and_named(name):
+    form, is_causal = FORMS[name]
+    ((_, detail),) = outcomes(autocast(form), *arguments())
+    assert ("in causal mode" in detail) == is_causal
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs cuDNN")
+@pytest.mark.parametrize("name", ["causal by tril", "softmax by hand", "bias, then a scale", "our op"])
+def test_cudnn_runs_once_each_way(name):
+    text = jax.jit(with_gradient(autocast(FORMS[name][0]))).lower(*arguments()).compile().as_text()
+    calls = [line for line in text.splitlines() if 'custom_call_target="__cudnn$fmha' in line]
+    assert ["Backward" in call.partition("custom_call_target")[2][:60] for call in calls].count(False) == 1
+    assert len(calls) == 2
+
+
+def test_the_backward_pass_keeps_nothing_as_large_as_the_scores():
+    x = jax.ShapeDtypeStruct((2, 512, 4, 64), np.float32)
+    for edit in (causal, padded):
+        mixed = autocast(lambda *qkv, edit=edit: spelled(edit)((*qkv, None), jnp.array([9, 0])))
+        kept = jax.tree.leaves(jax.eval_shape(lambda x, mixed=mixed: jax.vjp(mixed, x, x, x)[1], x))
+        assert max(leaf.size for leaf in kept) == x.size
 
 
 @pytest.mark.parametrize("name", ["causal by tril", "two fills", "additive padding", "keys first", "grouped"])
-def test_without_the_kernel_the_result_is_the_same_and_the_report_says_why(name, monkeypatch):
-    monkeypatch.setattr(_compat, "cuda_capability", tuple)
+def test_without_the_kernel_the_result_is_the_same_and_the_report_says_why(name):
     form, args = FORMS[name][0], arguments()
-    mixed = amp.autocast(form)
+    mixed = autocast(form, device="cpu")
     ((made, detail),) = outcomes(mixed, *args)
     assert not made and "NVIDIA GPU" in detail
-    verify(mixed.graph(*args))
     assert error(with_gradient, mixed, form, *args) < TOLERANCE["bfloat16"]
-
-
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_a_near_miss_is_left_alone_with_its_reason(name):
-    (form, phrase), args = NEAR_MISSES[name], arguments()
-    mixed = amp.autocast(form, dtype="float16")
-    assert not attentions(mixed, *args)
-    ((made, detail),) = outcomes(mixed, *args)
-    assert not made and phrase in detail
-
-
-def test_a_head_size_that_cudnn_refuses():
-    form, args = spelled(padded), arguments(size=12)
-    mixed = amp.autocast(form, dtype="float16")
-    ((made, detail),) = outcomes(mixed, *args)
-    assert not made and "multiple of 8" in detail
-    assert error(with_gradient, mixed, form, *args) < TOLERANCE["float16"]
 
 
 @pytest.mark.parametrize(
     ("form", "length"),
     [
-        (spelled(causal), 2),
+        (spelled(causal), 8),
         *(
             (form, 15)
             for form in (spelled(), spelled(causal), spelled(padded), FORMS["bias, then a scale"][0])
@@ -97,7 +74,7 @@ def test_a_head_size_that_cudnn_refuses():
     ],
 )
 def test_short_and_odd_lengths_are_fused(form, length):
-    mixed, args = amp.autocast(form, dtype="float16"), arguments(length)
+    mixed, args = autocast(form, dtype="float16"), arguments(length)
     assert [made for made, _ in outcomes(mixed, *args)] == [True]
     assert error(with_gradient, mixed, form, *args) < TOLERANCE["float16"]
 
@@ -105,13 +82,13 @@ def test_short_and_odd_lengths_are_fused(form, length):
 @pytest.mark.parametrize("shape", [(1, 1), (1, 4), (2, 1), (2, 4)])
 def test_a_bias_of_any_shape_gets_its_gradient(shape):
     form, args = spelled(lambda s, bias, _: s + jnp.stack([bias, -bias])[: shape[0], : shape[1]]), arguments()
-    assert error(with_gradient, amp.autocast(form), form, *args) < TOLERANCE["bfloat16"]
+    assert error(with_gradient, autocast(form), form, *args) < TOLERANCE["bfloat16"]
 
 
 def test_a_row_masked_with_infinity_stays_nan():
     form = spelled(lambda s, _, n: jnp.where((n > 0)[:, None, None, None], s, -jnp.inf))
-    assert attentions(amp.autocast(form), *arguments())
-    result = np.asarray(compiled(amp.autocast(form))(*arguments()))
+    assert attentions(autocast(form), *arguments())
+    result = np.asarray(compiled(autocast(form))(*arguments()))
     assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
 
 
@@ -119,11 +96,50 @@ def test_a_row_masked_with_infinity_stays_nan():
     "options", [{"fuse": False}, {"level": "O0"}, {"deny": ["exp"]}, {"deny": ["product:1"]}]
 )
 def test_the_user_can_keep_it_apart(options):
-    assert not attentions(amp.autocast(spelled(causal), **options), *arguments())
+    assert not attentions(autocast(spelled(causal), **options), *arguments())
+
+
+def test_a_selector_names_attention_or_a_part_of_it():
+    def fn(w, q, k, v):
+        return jnp.tanh(jax.nn.softmax(q @ k.mT / 4) @ v) @ w
+
+    args = normal(0, 16, 16), *normal(1, 3, 2, 16, 16)
+    for options in ({}, {"fuse": False}):
+        assert products(autocast(fn, deny=["attention"], **options), *args) == [*["float32"] * 2, "bfloat16"]
+    assert attentions(autocast(fn, wide=["product:0"]), *args)
+    wide = autocast(fn, wide=["product:1"])
+    assert "would round its result" in outcomes(wide, *args)[0][1]
+    assert [n.outputs[0].dtype for n in wide.graph(*args).nodes if n.op == "dot_general"][1] == np.float32
+
+
+def test_a_shared_bias_gets_the_gradient_of_all_devices():
+    def local(bias, x):
+        return jax.lax.pmean(jnp.sum(jnp.tanh(ops.attention(*x, bias=bias) + 1)), "data")
+
+    devices = jax.devices()[:4]
+    mesh = jax.make_mesh((len(devices),), ("data",), (jax.sharding.AxisType.Auto,), devices=devices)
+    around = jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    args = normal(0, 1, 2, 16, 16), tuple(normal(1, 3, 4, 16, 2, 8))
+    mixed = autocast(local, dtype="float16")
+    assert error(lambda fn: around(jax.grad(fn)), mixed, local, *args) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize(
+    "transform", [with_gradient, lambda fn: lambda a, n: jax.jvp(lambda a: fn(a, n), (a,), (a,))]
+)
+def test_on_an_explicit_mesh(transform):
+    devices = jax.devices()[:2]
+    mesh = jax.make_mesh((len(devices),), ("data",), (jax.sharding.AxisType.Explicit,), devices=devices)
+    form, ((*data, bias), lengths) = spelled(lambda s, bias, _: s + bias), arguments()
+    with jax.set_mesh(mesh):
+        args = (*jax.device_put(data, jax.P("data")), jax.device_put(bias, jax.P())), lengths
+        mixed = autocast(form, dtype="float16")
+        assert attentions(mixed, *args)
+        assert error(transform, mixed, form, *args) < TOLERANCE["float16"]
 
 
 def test_full_precision_is_not_crossed():
-    mixed = amp.autocast(spelled(softmax=amp.full_precision()(jax.nn.softmax)))
+    mixed = autocast(spelled(softmax=amp.full_precision()(jax.nn.softmax)))
     ((made, detail),) = outcomes(mixed, *arguments())
     assert not made and "full_precision" in detail
 
@@ -158,13 +174,11 @@ def vmapped(form):
 def test_other_transformations_keep_working(transform, name):
     form = FORMS[name][0]
     # A second derivative goes through every rounding twice.
-    assert (
-        error(transform, amp.autocast(form, dtype="float16"), form, *arguments()) < 2 * TOLERANCE["float16"]
-    )
+    assert error(transform, autocast(form, dtype="float16"), form, *arguments()) < 2 * TOLERANCE["float16"]
 
 
 @pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "haiku"])
 def test_stock_transformers_are_fused(framework):
     model = stock_model(framework, "transformer")
-    (node,) = attentions(amp.autocast(model.loss), *model.args)
-    assert node.attrs["cudnn"]
+    (node,) = attentions(autocast(model.loss), *model.args)
+    assert node.fused.kernel.name == "cuDNN"

@@ -276,3 +276,19 @@ def test_an_infinite_metric_and_a_gradient_of_zero_are_healthy():
         return loss, {"best": jnp.minimum(loss, 0) + jnp.inf}
 
     assert amp.check(fn, {"w": HEAD, "shift": normal(3, 16, 1)}, normal(0, 24, 16), dtype="float16").ok
+
+
+def test_the_mixed_run_recomputes_as_the_real_one_does(monkeypatch):
+    """The schedule decides in which dtype some gradients are summed, so a fault there must show."""
+
+    def fn(w, x):
+        return jnp.sum(jax.nn.gelu(x @ w) @ HEAD)
+
+    def faulty_region(body, barrier):
+        return lambda *operands: [x * 2 for x in body(*operands)]
+
+    args = weight(0, 16, 16), normal(1, 24, 16)
+    report = amp.check(fn, *args)
+    assert report.ok and None not in [node.value.error for node in report.nodes]
+    monkeypatch.setattr(amp.graph._lower, "recomputing", faulty_region)
+    assert not amp.check(fn, *args, dtype="float16").ok

@@ -147,7 +147,7 @@ def test_a_target_may_be_a_module_or_come_last(monkeypatch):
         ("model.py:example --deny sofmax", "Did you mean 'softmax'?", "an op name"),
         ("model.py:example --why sofmax", "Did you mean 'softmax'?", "an op name"),
         ("model.py:example --why scope:none", "matches nothing", "--by scope"),
-        ("model.py:example --stage cast", "Did you mean 'casts'?", "traced, fuse"),
+        ("model.py:example --stage cast", "Did you mean 'casts'?", "traced, assign"),
         ("model.py:example --backward", "means nothing to the format table", "--format text"),
         ("model.py:example -o missing/out.txt", "there is no folder 'missing'", "give -o a file"),
         ("model.py:example -o .", "it is a folder", "give -o a file"),

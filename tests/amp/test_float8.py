@@ -11,7 +11,8 @@ import pytest
 from mixed import compiled, distance, normal, with_gradient
 
 import amp
-from amp.graph import _compat, ops, verify
+from amp.graph import ops, verify
+from amp.graph._device import default_device
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 SMALL = {"dtype": "float8", "float8_min_size": 32}
@@ -42,7 +43,7 @@ def test_operands_are_e4m3_gradients_e5m2_and_the_head_is_bf16():
         for pair in matmul_types(with_gradient(mixed), WEIGHTS, X)
     }
     assert types == {("f8E4M3FN", "f8E4M3FN"), ("f8E4M3FN", "f8E5M2"), ("bf16", "bf16")}
-    emulated = _compat.cuda_capability() < (8, 9)
+    emulated = not default_device().has_float8
     assert ("emulated" in outcomes(mixed, WEIGHTS, X)[0][1]) == emulated
 
 

@@ -1,5 +1,6 @@
 """The AMP pass on built models and straight-line functions."""
 
+import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -287,3 +288,30 @@ def test_a_glob_that_matches_nothing_warns_at_the_users_line():
     with pytest.warns(UserWarning, match="'param:haed' matches nothing") as caught:
         jax.eval_shape(fn, *CASES["plain"][2])
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_tests_verify_every_pass(monkeypatch):
+    def reversing(graph, _):
+        return dataclasses.replace(graph, schedule=graph.nodes[::-1]), []
+
+    monkeypatch.setattr(amp._passes, "PASSES", (*amp._passes.PASSES[:2], ("faulty", reversing)))
+    with pytest.raises(ValueError, match="is scheduled before") as caught:
+        amp.autocast(lambda x: jnp.tanh(x @ x)).graph(random(8, 8))
+    assert "'faulty' pass" in caught.value.__notes__[0]
+
+
+def test_a_ragged_product_can_have_an_fp32_result():
+    def experts(w, x, sizes):
+        return (jax.lax.ragged_dot(x, w, sizes) * x[0, 0] ** -2) @ w[0] / 300
+
+    args = 300 * random(2, 16, 16), 300 * random(32, 16), np.array([10, 22])
+    plain, mixed = (
+        amp.autocast(experts, dtype="float16"),
+        amp.autocast(experts, dtype="float16", wide=["product:0"]),
+    )
+    assert not np.isfinite(jax.jit(plain)(*args)).all()
+    got, wanted = (jax.jit(fn)(*args) for fn in (mixed, experts))
+    assert np.linalg.norm(got - wanted) < 5e-3 * np.linalg.norm(wanted)
+    small = (random(2, 16, 16), 2 + random(32, 16), args[2])
+    got, wanted = (jax.jit(jax.grad(lambda *a, f=f: jax.jit(f)(*a).sum()))(*small) for f in (mixed, experts))
+    assert np.linalg.norm(got - wanted) < 5e-3 * np.linalg.norm(wanted)

@@ -27,7 +27,7 @@ def test_runs_follow_fp32_and_are_not_repeated(tmp_path: Path, capsys: pytest.Ca
 
     assert convergence.main([*tiny, "--runs", "fp8"]) == records
     assert "fp8: already finished" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="steps=40, not 7"):
+    with pytest.raises(SystemExit, match="steps=80, not 7"):
         convergence.main([*tiny, "--steps", "7"])
 
 

@@ -10,6 +10,7 @@ import pytest
 from expect import explained
 
 from amp.graph import GraphBuilder, lower, ops, record, verify
+from amp.graph._ir import Region
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8)
 W = np.cos(np.arange(64, dtype=np.float32)).reshape(8, 8)
@@ -139,6 +140,26 @@ def test_the_verifier_names_the_faulty_node_and_its_line():
             verify(dataclasses.replace(graph, nodes=nodes, outputs=nodes[-1].outputs))
     with explained(ValueError, "an output is never defined", "verify(", "this graph's values"):
         verify(dataclasses.replace(graph, nodes=(product,)))
+
+
+def test_the_verifier_checks_the_schedule():
+    def fn(x, w):
+        jax.debug.print("first")
+        jax.debug.print("second")
+        return jnp.exp(x @ w)
+
+    graph = graph_of(fn, X, W)
+    first, second, product, exp = graph.nodes
+    verify(dataclasses.replace(graph, schedule=(product, first, Region((exp,), False), second)))
+    for cause, schedule in {
+        "exp is scheduled before a value that it reads": graph.nodes[::-1],
+        "exp is missing from the schedule": graph.nodes[:-1],
+        "dot_general is scheduled twice": (first, second, product, Region((product, exp), False)),
+        "exp is scheduled, but is not a node": (first, second, product, dataclasses.replace(exp)),
+        "is scheduled before the earlier effect": (second, first, product, exp),
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            verify(dataclasses.replace(graph, schedule=schedule))
 
 
 def test_the_verifier_enters_bodies():

@@ -32,6 +32,16 @@ def loaded(tmp_path, content):
     return Policy.load(path)
 
 
+def test_unfused_is_saved_and_loaded(tmp_path):
+    fixture, policy = FIXTURE.with_name("policy_v1_unfused.toml"), Policy(unfused=["attention", "norm"])
+    assert Policy.load(fixture) == policy != Policy()
+    assert policy.to_toml() == fixture.read_text(encoding="utf-8")
+    with pytest.raises(
+        ValueError, match=r"Unknown kind of fusion 'atention'.*\n  In .*policy.toml\n  Fix: use"
+    ):
+        loaded(tmp_path, 'version = 1\nunfused = ["atention"]')
+
+
 def test_a_version_1_file_opens_and_is_what_save_writes(tmp_path):
     policy = Policy.load(FIXTURE)
     assert (policy, policy.reasons) == (POLICY, POLICY.reasons)

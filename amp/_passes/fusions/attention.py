@@ -1,4 +1,4 @@
-"""Turn a product, a softmax and a second product into one attention node."""
+"""A product, any scales, biases and masks, a softmax and a second product; or `ops.attention`."""
 
 import itertools
 import math
@@ -9,55 +9,164 @@ from typing import Any
 import numpy as np
 
 from ...graph._ir import Node, Value
-from ...graph._kernels.attention.cudnn import MASKED, Sizes
-from ...graph._kernels.attention.plan import Edit, Plan, masks, planned_attention
-from ...graph._op import OpCall
-from ...graph._products import dot_dimensions
-from ..matching.axes import Axis, Layout, Mismatch, axes_of, finest, fresh
-from ..matching.constants import Constants
-from ..matching.softmax import Meaning, Step, follow
+from ...graph._kernels.attention.cudnn import CUDNN
+from ...graph._kernels.attention.formula import FLOOR
+from ...graph._kernels.attention.plan import MASKED, MASKS, Change, Edit, Grouping, Groupings, Plan, masks
+from ...graph._products import asks_for_precision, dot_dimensions
+from ...lists import family_of
+from ...lists._lists import RANKINGS
+from ..matching.axes import Axis, Layout, axes_of, finest, fresh
+from ..matching.masks import Step
+from ..matching.pattern import Context, Fusion, Match, Mismatch
+from ..matching.products import check_half, dimensions_of
+from ..matching.softmax import Meaning, Part, follow, normalised_scores
+from ..matching.views import MOST_READERS
+from ..precision.overrides import Ask
+from ..traits import is_product
 
 Group = tuple[Axis, ...]
 
 
-def fuse_attention(first: Node, between: Sequence[Node], second: Node, constants: Constants) -> Node:
-    """The node that computes `second`'s result from the operands of both products. Raises `Mismatch`."""
-    if not all(isinstance(n, int) and n for node in (first, second) for v in node.inputs for n in v.shape):
+def _find(node: Node, context: Context) -> Sequence[Node] | None:
+    """The first product, the nodes between, and the second."""
+    if node.op == "attention":
+        return (node,)
+    scores = normalised_scores(node, context)
+    if scores is None:
+        return None
+    # A bias may come from a product too. That of the queries and keys has the most batch axes.
+    firsts = filter(dot_dimensions, _products_around(scores, context, forward=False))
+    first = min(firsts, key=lambda n: (-len(_batch(n)), context.index.positions[n]), default=None)
+    if first is None:
+        return None
+    # Unlike a router's, attention's weights mix values that all the queries share.
+    for second in _products_around(scores, context, forward=True):
+        if second.outputs[0].shape and (_batch(first) or not _batch(second)):
+            return first, *_between(first, second, context), second
+    return None
+
+
+def _contracts(node: Node) -> bool:
+    """`einsum` writes a multiplication by a head mask as a product that sums nothing."""
+    dimensions = dot_dimensions(node)
+    return is_product(node) and (dimensions is None or bool(dimensions[0][0]))
+
+
+def _batch(node: Node) -> Sequence[int]:
+    dimensions = dot_dimensions(node)
+    return dimensions[1][0] if dimensions else range(len(node.outputs[0].shape) - 2)
+
+
+def _products_around(start: Value, context: Context, *, forward: bool) -> list[Node]:
+    """The nearest products, reached through floats of about the same size. No ranking or lookup is passed."""
+    index, found, values = context.index, dict[Node, None](), [start]
+    for value in itertools.islice(values, MOST_READERS):
+        for node in (
+            index.readers[value][:MOST_READERS] if forward else filter(None, [index.producers.get(value)])
+        ):
+            if _contracts(node):
+                found[node] = None
+            elif family_of(node.op) is not RANKINGS and node.op != "gather":
+                further = node.outputs if forward else node.inputs
+                values += [v for v in further if v.castable and _is_like(v, start) and v not in values]
+    return list(found)
+
+
+def _is_like(value: Value, scores: Value) -> bool:
+    """A sink adds a key or two, so the size may differ a little."""
+    if not (value.is_static and scores.is_static):
+        return bool(value.size == scores.size)
+    return bool(scores.size < 2 * value.size < 4 * scores.size)
+
+
+def _between(first: Node, second: Node, context: Context) -> list[Node]:
+    """In order, the nodes that depend on the first product and that the second depends on."""
+    positions, earlier, pending = context.index.positions, set[Node](), [second]
+    while pending:
+        for node in filter(None, map(context.index.producers.get, pending.pop().inputs)):
+            if positions[node] > positions[first] and node not in earlier and not _contracts(node):
+                earlier.add(node)
+                pending.append(node)
+    between, from_scores = [], set(first.outputs)
+    for node in sorted(earlier, key=positions.__getitem__):
+        if not from_scores.isdisjoint(node.inputs):
+            between.append(node)
+            from_scores.update(node.outputs)
+    return between
+
+
+def _match(found: Sequence[Node], context: Context) -> Match:
+    first, last = found[0], found[-1]
+    if not all(value.is_static and value.size for node in (first, last) for value in node.inputs):
         raise Mismatch("its sizes are symbolic or zero")
+    match = _of_our_op(first) if first is last else _of_products(first, found[1:-1], last, context)
+    for product in (first, last):
+        check_half(product)
+        if asks_for_precision(product):
+            raise Mismatch("a product asks for its own precision")
+    if first.inputs[0].dtype != last.inputs[0].dtype:
+        raise Mismatch("its products are in different dtypes")
+    if Ask.WIDE in context.overrides.asks(last):
+        raise Mismatch(f"a kernel would round its result ({context.overrides[last.origin].reason})")
+    return match
+
+
+def _of_our_op(node: Node) -> Match:
+    assert node.call is not None
+    query, key, value, *extras = node.inputs
+    sizes = (*query.shape, *key.shape[1:3], value.shape[3])
+    batch, queries, heads, size, keys, key_heads, value_size = ((axis,) for axis in range(len(sizes)))
+    groupings = Groupings(
+        (batch, queries, heads, size),
+        (batch, keys, key_heads, size),
+        (batch, keys, key_heads, value_size),
+        (batch, queries, heads, value_size),
+    )
+    edits = []
+    # In this order, so that the mask's fill replaces the bias.
+    extras.reverse()
+    for extra in extras:
+        groups = zip((batch, heads, queries, keys)[4 - len(extra.shape) :], extra.shape, strict=True)
+        change = Change.KEEP if extra.dtype == bool else Change.ADD_OR_DROP
+        edits.append(Edit(change, FLOOR, tuple(group if n > 1 else () for group, n in groups)))
+    causal = node.attrs["causal"] and not edits and query.shape[1] == key.shape[1]
+    if node.attrs["causal"] and not causal:
+        edits.append(Edit(Change.DROP_FUTURE, FLOOR))
+    plan = Plan(sizes, groupings, groupings, tuple(edits), node.attrs["scale"], _is_wide(node), causal)
+    return Match((query, key, value, *extras), node.outputs, plan)
+
+
+def _is_wide(node: Node) -> bool:
+    return bool(node.outputs[0].dtype != node.inputs[0].dtype)
+
+
+def _of_products(first: Node, between: Sequence[Node], second: Node, context: Context) -> Match:
     lhs = tuple(map(fresh, first.inputs[0].shape))
     rhs, scores = _product_layouts(first, 0, lhs)
-    meanings = {first.outputs[0]: Meaning("scores", scores)}
-    follow(between, meanings, constants)
+    meanings = {first.outputs[0]: Meaning(Part.SCORES, scores)}
+    follow(between, meanings, context)
 
-    found = [meanings.get(value) for value in second.inputs]
-    side = found.index(None) ^ 1 if None in found else 0
+    found = [meanings.get(value) for value in second.inputs[:2]]
+    side = 0 if found[0] else 1
     weights = found[side]
-    if None not in found or weights is None or weights.kind != "weights":
+    if all(found) or weights is None or weights.part is not Part.WEIGHTS:
         raise Mismatch("its second product reads something other than the softmax's weights")
     value, result = _product_layouts(second, side, weights.layout)
 
     keys = frozenset(finest(weights.keys))
     query_side = 0 if keys <= {*axes_of(rhs)} else 1
     query, key = (lhs, rhs) if query_side == 0 else (rhs, lhs)
-    given = (query, key, value, result)
-    plan, sizes = _plan(given, keys, axes_of(scores), weights.steps, second.outputs[0], constants)
+    plan = _plan((query, key, value, result), keys, axes_of(scores), weights.steps, _is_wide(second), context)
 
     extras = tuple(step.operand for step in weights.steps if step.operand)
-    plan, causal = _simplified(plan, [constants(extra).data for extra in extras], sizes, weights.fragile)
-    scale = math.prod(step.number for step in weights.steps if step.kind == "scale")
+    plan = _simplified(plan, [context.constants(extra).data for extra in extras], weights.fragile)
     data = (first.inputs[query_side], first.inputs[query_side ^ 1], second.inputs[side ^ 1])
-    inputs = (*data, *(extras if plan.edits else ()))
-    attrs = {"causal": causal, "scale": scale, "cudnn": False, "wide": False, "plan": plan, "sizes": sizes}
-    call = OpCall("attention", planned_attention, 3, (True,) * len(inputs), tuple(attrs.items()), None)
-    return Node("attention", inputs, second.outputs, attrs, first.origin, call=call)
+    return Match((*data, *(extras if plan.edits else ())), second.outputs, plan)
 
 
 def _product_layouts(node: Node, side: int, known: Layout) -> tuple[Layout, Layout]:
     """Given the layout of one operand, those of the other and of the result."""
-    dimensions = dot_dimensions(node)
-    if dimensions is None:
-        raise Mismatch("a product broadcasts its batch axes")
-    contracted, batch = dimensions
+    contracted, batch = dimensions_of(node)
     pairs = zip((*contracted[side ^ 1], *batch[side ^ 1]), (*contracted[side], *batch[side]), strict=True)
     shared = {theirs: known[mine] for theirs, mine in pairs}
     other = tuple(shared.get(d) or fresh(n) for d, n in enumerate(node.inputs[side ^ 1].shape))
@@ -76,9 +185,10 @@ def _plan(
     keys: frozenset[Axis],
     scores: Group,
     steps: Sequence[Step],
-    output: Value,
-    constants: Constants,
-) -> tuple[Plan, Sizes]:
+    wide: bool,
+    context: Context,
+) -> Plan:
+    """Give each logical axis its role: batch, head, query, key or feature."""
     query, key, value, result = map(axes_of, given)
     shared, rows = _among(query, key, scores), _without(_among(query, scores), key)
     head, value_head = _without(query, scores), _without(value, scores)
@@ -102,28 +212,26 @@ def _plan(
         (batch, columns, key_heads, head),
         (batch, columns, key_heads, value_head),
         (batch, queries, heads, value_head),
-        (batch, heads, queries, columns),
     )
 
     numbers = dict(zip(dict.fromkeys((*query, *key, *value)), itertools.count()))
 
-    def numbered(layout: Iterable[Group]) -> tuple[tuple[int, ...], ...]:
+    def numbered(layout: Iterable[Group]) -> Grouping:
         return tuple(tuple(numbers[axis] for axis in finest(group)) for group in layout)
 
     def edit(step: Step) -> Edit:
-        shape = constants(step.operand).shape if step.operand else ()
+        shape = context.constants(step.operand).shape if step.operand else ()
         varying = (group if n > 1 else () for group, n in zip(step.layout, shape, strict=False))
-        return Edit(step.kind, step.number, numbered(varying))
+        return Edit(step.change, step.number, numbered(varying))
 
-    sharding = output.aval.sharding
-    plan = Plan(
+    return Plan(
         tuple(axis.size for axis in numbers),
-        tuple(map(numbered, given)),
-        tuple(map(numbered, wanted)),
+        Groupings(*map(numbered, given)),
+        Groupings(*map(numbered, wanted)),
         tuple(map(edit, steps)),
-        sharding if sharding.mesh.explicit_axes else None,
+        math.prod(step.number for step in steps if step.change is Change.SCALE),
+        wide,
     )
-    return plan, Sizes(*(math.prod(axis.size for axis in g) for g in (queries, columns, head, value_head)))
 
 
 def _among(axes: Group, *others: Iterable[Axis]) -> Group:
@@ -134,12 +242,12 @@ def _without(axes: Group, others: Group) -> Group:
     return tuple(axis for axis in axes if axis not in others)
 
 
-def _simplified(plan: Plan, known: list[Any], sizes: Sizes, fragile: bool) -> tuple[Plan, bool]:
-    """The plan without its edits if they mask nothing or are causal, and whether they are causal."""
+def _simplified(plan: Plan, known: list[Any], fragile: bool) -> Plan:
+    """The plan without its edits, if their operands are `known` to mask nothing or to be causal."""
     factor = 1.0
     for edit in reversed(plan.edits):
-        factor *= edit.number if edit.kind == "scale" else 1
-        if edit.kind in ("keep", "drop") and edit.number * factor > MASKED:
+        factor *= edit.number if edit.change is Change.SCALE else 1
+        if edit.change in MASKS and edit.number * factor > MASKED:
             raise Mismatch("its mask is scaled down afterwards")
     rows_may_be_empty = True
     if all(data is not None for data in known):
@@ -147,11 +255,15 @@ def _simplified(plan: Plan, known: list[Any], sizes: Sizes, fragile: bool) -> tu
             keep, offset = masks(plan, known, np)
         untouched, hidden = keep & (offset == 0), offset <= MASKED
         if untouched.all():
-            return replace(plan, edits=()), False
-        square = offset.shape[2:] == (sizes.keys, sizes.keys)
-        if square and np.where(np.tri(sizes.keys, dtype=bool), untouched, hidden).all():
-            return replace(plan, edits=()), True
+            return replace(plan, edits=())
+        keys = plan.shape(plan.scores)[3]
+        square = offset.shape[2:] == (keys, keys)
+        if square and np.where(np.tri(keys, dtype=bool), untouched, hidden).all():
+            return replace(plan, edits=(), causal=True)
         rows_may_be_empty = bool(hidden.all(-1).any())
     if fragile and rows_may_be_empty:
         raise Mismatch("its softmax would not treat a fully masked row as the fused one does")
-    return plan, False
+    return plan
+
+
+FUSION = Fusion(_find, _match, (CUDNN,))

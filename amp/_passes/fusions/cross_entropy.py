@@ -1,170 +1,170 @@
-"""The cross-entropy of a product's result, as one node that reads the logits as the product left them.
+"""A half matmul, any bias, a log-softmax or logsumexp over the classes, and the pick of one label a row."""
 
-It takes one pass forward and one elementwise pass backward, both over rows of the padded length.
-"""
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import functools
-from collections.abc import Iterator
-from typing import Any
+from ...graph._ir import FLOAT32, Node, Value, dtypes_of
+from ...graph._kernels.cross_entropy import HEAD, Head
+from ...graph._kernels.matmul import padding_text
+from ..matching.axes import Axis, axes_of, finest, fresh
+from ..matching.labels import one_per_row
+from ..matching.pattern import Context, Fusion, Match, Mismatch
+from ..matching.softmax import Meaning, Part, follow, normalised_scores
+from ..matching.views import MOST_READERS, is_conversion, is_view, nearby, source
+from ..traits import is_product
+from .padding import as_matmul
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-
-from ...graph._ir import CAST, FLOAT32, Decision, Node, Value, dtypes_of
-from ...graph._kernels.variance import integer_cross_entropy, peak_and_total, pick
-from ...graph._kernels.wide import with_result_sharding
-from ...graph._op import OpCall
-from ...graph._recompute import recomputing
-from ..matching.axes import Axis, Mismatch, axes_of, finest, fresh
-from ..matching.constants import Constants
-from ..matching.edits import Changes, Outcome
-from ..matching.softmax import Meaning, follow
-from .padding import padded_columns, plain_half_dot
-from .pick import Gather, as_gathered, chosen_classes, one_per_row
-
-_MOST_NODES = 64
+_OUR_OP = "softmax_cross_entropy"
+_DENSE = "its labels weigh every class, as one-hot or smoothed ones do, and the kernel takes integers"
 
 
-def fused_cross_entropy(product: Node, constants: Constants) -> tuple[Changes, list[Outcome]] | None:
-    if plain_half_dot(product) is None:
+class _Softmax(NamedTuple):
+    meanings: dict[Value, Meaning]
+    nodes: list[Node]
+    # The readers of its values that are no part of it, each with the meaning of what it reads.
+    exits: list[tuple[Node, Meaning]]
+
+
+def _find(node: Node, context: Context) -> Sequence[Node] | None:
+    """The node that takes the labels, the one that stands for the softmax, and the rest of that."""
+    if node.op == _OUR_OP:
+        return (node,)
+    logits = normalised_scores(node, context)
+    if logits is None or not logits.is_static or not logits.size:
         return None
-    if product.outputs[0].shape[-1:] < (2,):
-        return None
-    logits, *addends = _with_addends(product.outputs[0], constants)
-    found = _loss_nodes(logits, constants)
-    if found is None:
-        return None
-    anchor, replaced, options = found
-    nodes, fusions = padded_columns(product)
-    inputs = (nodes[0].outputs[0], anchor.inputs[1], *filter(None, addends))
-    outputs = tuple(node.outputs[0] for node in (anchor, *replaced))
-    attrs = {"classes": logits.shape[-1], "shapes": tuple(value.shape for value in outputs), **options}
-    if logits.aval.sharding.mesh.explicit_axes:
-        attrs["out_sharding"] = tuple(value.aval.sharding for value in outputs)
-    present = (True, True, *map(bool, addends))
-    call = OpCall("softmax_cross_entropy", _recomputed_loss, 1, present, tuple(attrs.items()), None)
-    decision = Decision(dtypes_of(inputs), dtypes_of(outputs), "it widens the logits as it reads them")
-    loss = Node(call.name, inputs, outputs, attrs, anchor.origin, call=call, decision=decision)
-    changes: Changes = {product: nodes, anchor: (loss,), **dict.fromkeys(replaced, ())}
-    return changes, [
-        *fusions,
-        Outcome("cross-entropy", anchor.origin, True, "no fp32 copy of half logits is stored"),
-    ]
+    softmax = _softmax_of(logits, context)
+    takers = (taker for taker, _ in _takers(softmax, context))
+    return next(((taker, node, *softmax.nodes) for taker in takers), None)
 
 
-def _with_addends(logits: Value, constants: Constants) -> tuple[Value, Value | None, Value | None]:
-    """The logits after widening and adding, then the bias for each class and the offset for each row."""
-    bias = offset = None
-    while len(readers := constants.readers[logits]) == 1:
-        (node,), (*rows, classes) = readers, logits.shape
-        other = node.inputs[-1] if node.inputs[0] is logits else node.inputs[0]
-        adds = node.op == "add" or (node.op == "bias_add" and node.attrs["axis"] == len(rows))
-        if adds and bias is None and other.shape in ((classes,), (*(1 for _ in rows), classes)):
-            bias = other
-        elif node.op == "add" and offset is None and other.shape == (*rows, 1):
-            offset = other
-        elif node.op != CAST or node.outputs[0].dtype != FLOAT32:
-            break
-        logits = node.outputs[0]
-    return logits, bias, offset
-
-
-def _loss_nodes(logits: Value, constants: Constants) -> tuple[Node, list[Node], dict[str, Any]] | None:
-    """The node that takes the labels, the logsumexp beside it if there is one, and how to compute them."""
-    layout = tuple(map(fresh, logits.shape))
-    meanings = {logits: Meaning("scores", layout)}
-    takers, sums = [], []
-    for node in _downstream(logits, meanings, constants):
-        given = meanings.get(node.inputs[0])
-        if (
-            node.op in ("gather", "softmax_cross_entropy")
-            and given
-            and given.kind in ("scores", "log weights")
-        ):
-            takers.append((node, given))
-            continue
+def _softmax_of(logits: Value, context: Context) -> _Softmax:
+    found = _Softmax({logits: Meaning(Part.SCORES, tuple(map(fresh, logits.shape)))}, [], [])
+    index = context.index
+    pending = set(index.readers[logits][:MOST_READERS])
+    while pending and len(found.nodes) + len(found.exits) < MOST_READERS:
+        pending.remove(node := min(pending, key=index.positions.__getitem__))
         try:
-            follow([node], meanings, constants)
+            follow([node], found.meanings, context)
         except Mismatch:
-            continue  # It goes on reading what it read.
-        if node.outputs[0] in meanings and meanings[node.outputs[0]].kind == "log sum":
-            sums.append((node, meanings[node.outputs[0]]))
+            found.exits.append((node, next(found.meanings[v] for v in node.inputs if v in found.meanings)))
+        else:
+            found.nodes.append(node)
+            known = (value for value in node.outputs if value in found.meanings)
+            pending.update(reader for value in known for reader in index.readers[value][:MOST_READERS])
+    return found
 
+
+def _takers(softmax: _Softmax, context: Context) -> Iterator[tuple[Node, str | None]]:
+    """The nodes that apply labels to the softmax, each with what keeps it from the kernel."""
+    has_log = any(m.part in (Part.LOG_TOTAL, Part.LOG_SUM) for m in softmax.meanings.values())
+    for node, meaning in softmax.exits:
+        after = (node, *(near for v in node.outputs[:1] for near in nearby(v, 3, context.index)))
+        if meaning.part is Part.SCORES and has_log:
+            # Beside a logsumexp. Further on, the logits are used for something else.
+            candidates, obstacle = after[:1], None
+        elif meaning.part is Part.LOG_WEIGHTS:
+            candidates, obstacle = after, f"{node.op} lies between its softmax and its labels"
+        elif meaning.part is Part.WEIGHTS and any(near.op == "log" for near in after):
+            candidates, obstacle = after, "it takes the logarithm of probabilities, and not a log-softmax"
+        else:
+            continue
+        for taker in candidates:
+            if one_per_row(taker, context):
+                yield taker, None if taker is node and meaning.part is not Part.WEIGHTS else obstacle
+            elif _weighs_classes(taker, softmax, context):
+                yield taker, _DENSE
+
+
+def _weighs_classes(node: Node, softmax: _Softmax, context: Context) -> bool:
+    """Whether it weighs the classes and sums them. An entropy, whose weights are its own, is no loss."""
+    if node.op not in ("mul", "select_n", "dot_general") or all(v in softmax.meanings for v in node.inputs):
+        return False
+    if len({value.size for value in node.inputs}) > 1:
+        return False
+    return is_product(node) or any(n.op == "reduce_sum" for n in nearby(node.outputs[0], 2, context.index))
+
+
+def _match(found: Sequence[Node], context: Context) -> Match:
+    taker = found[0]
+    if taker.op == _OUR_OP and taker.inputs[1].castable:
+        raise Mismatch(_DENSE)
+    logits = (
+        source(taker.inputs[0], context.index)
+        if taker.op == _OUR_OP
+        else normalised_scores(found[1], context)
+    )
+    assert logits is not None
+    if not (logits.is_static and logits.size):
+        raise Mismatch("its sizes are symbolic or zero")
+    softmax = _softmax_of(logits, context)
+    if taker.op != _OUR_OP and (obstacle := dict(_takers(softmax, context))[taker]):
+        raise Mismatch(obstacle)
+    product, bias, offset = _head_of(logits, context)
+    matmul = as_matmul(product, padded="padding" not in context.policy.unfused)
+    losses = _losses(taker, logits, softmax, context)
+
+    shapes, gather = tuple(value.shape for value in losses), one_per_row(taker, context)
+    sharding = product.outputs[0].aval.sharding
+    spec = sharding.spec if sharding.mesh.explicit_axes else None
+    head = Head(matmul, bool(bias), bool(offset), shapes, gather, taker.attrs.get("ignore_index"), spec)
+    padding = padding_text(matmul, product.inputs)
+    return Match(
+        (*product.inputs, taker.inputs[1], *filter(None, (bias, offset))),
+        (*product.outputs, *losses),  # Others may read the logits too, as for an accuracy.
+        head,
+        (("padding", f"the {HEAD.name} kernel, {padding}"),) if padding else (),
+    )
+
+
+def _head_of(logits: Value, context: Context) -> tuple[Node, Value | None, Value | None]:
+    """The matmul that makes the logits, then the bias for each class and the offset for each row."""
+    bias = offset = None
+    *rows, classes = shape = logits.shape or (1,)
+    while (node := context.index.producers.get(logits)) is not None and not is_product(node):
+        if is_conversion(node):
+            logits = node.inputs[0]
+            continue
+        adds = node.op == "add" or (node.op == "bias_add" and node.attrs["axis"] == len(rows))
+        logits, *others = sorted(node.inputs, key=lambda value: value.shape != shape) or [logits]
+        addend = others[0].shape if adds and logits.shape == shape else None
+        if bias is None and addend in ((classes,), (*(1 for _ in rows), classes)):
+            bias = others[0]
+        elif offset is None and node.op == "add" and addend == (*rows, 1):
+            offset = others[0]
+        else:
+            verb = "rearranges the matmul's result" if is_view(node) else "makes its logits"
+            raise Mismatch(f"{node.op} {verb}, and the kernel takes a matmul with at most a bias after it")
+    if node is None:
+        raise Mismatch("its logits come from outside its function, loop or checkpoint, and not from a matmul")
+    return node, bias, offset
+
+
+def _losses(taker: Node, logits: Value, softmax: _Softmax, context: Context) -> tuple[Value, ...]:
+    """The taker's result and, if that is a bare logit, the logsumexp that it is set against."""
+    layout = softmax.meanings[logits].layout
     rows, classes = axes_of(layout[:-1]), axes_of(layout[-1:])
 
     def is_plain(meaning: Meaning, axes: tuple[Axis, ...]) -> bool:
-        over_classes = meaning.kind == "scores" or set(finest(meaning.keys)) == set(classes)
+        over_classes = meaning.part is Part.SCORES or set(finest(meaning.keys)) == set(classes)
         return over_classes and not meaning.steps and axes_of(meaning.layout) == axes
 
-    if len(takers) != 1 or not is_plain(takers[0][1], rows + classes):
-        return None
-    ((taker, meaning),) = takers
-    operand, raw = taker.inputs[0], meaning.kind == "scores" and not meaning.shifted
-    if operand.shape[-1] != logits.shape[-1] or taker.outputs[0].dtype != FLOAT32:
-        return None
-    if taker.op == "softmax_cross_entropy":
-        plain = raw and taker.attrs.get("axis") == len(operand.shape) - 1 and not taker.inputs[1].castable
-        return (taker, [], {"gather": None, "ignore_index": taker.attrs["ignore_index"]}) if plain else None
-
-    gather = one_per_row(taker, constants)
-    if gather is None or gather.axis != len(operand.shape) - 1:
-        return None
-    if meaning.kind == "log weights":
-        return taker, [], {"gather": gather}
-    # The fused node takes the gather's place, so nothing may read the logsumexp before it.
-    place = constants.positions[taker]
-    for node, total in sums:
-        in_time = all(constants.positions[reader] > place for reader in constants.readers[node.outputs[0]])
-        if raw and in_time and is_plain(total, rows) and dtypes_of(node.outputs) == (FLOAT32,):
-            return taker, [node], {"gather": gather}
-    return None
+    operand, gather = taker.inputs[0], one_per_row(taker, context)
+    meaning, axis = softmax.meanings.get(operand), gather.axis if gather else taker.attrs["axis"]
+    is_last = classes and axis == len(operand.shape) - 1 and operand.shape[-1] == logits.shape[-1]
+    if not (meaning and is_last and is_plain(meaning, rows + classes)):
+        raise Mismatch("its softmax and its labels do not both run over the matmul's last axis")
+    if gather is None or meaning.part is Part.LOG_WEIGHTS:
+        return taker.outputs
+    for node in softmax.nodes if not meaning.shifted else ():
+        total = softmax.meanings.get(node.outputs[0])
+        if (
+            total
+            and total.part is Part.LOG_SUM
+            and is_plain(total, rows)
+            and dtypes_of(node.outputs) == (FLOAT32,)
+        ):
+            return (*taker.outputs, *node.outputs)
+    raise Mismatch("its label's logit is not set against the logsumexp of the same logits")
 
 
-def _downstream(logits: Value, meanings: dict[Value, Meaning], constants: Constants) -> Iterator[Node]:
-    """In order, the readers of the values that the caller has given a meaning so far."""
-    pending = set(constants.readers[logits][:_MOST_NODES])
-    for _ in range(_MOST_NODES):
-        if not pending:
-            return
-        pending.remove(node := min(pending, key=constants.positions.__getitem__))
-        if node.outputs:
-            yield node
-        pending.update(r for v in node.outputs if v in meanings for r in constants.readers[v][:_MOST_NODES])
-
-
-def _recomputed_loss(*operands: Array | None, out_sharding: Any = None, **attrs: Any) -> Any:
-    # The passes share no work that XLA could merge, and a barrier can only add a copy of the logits.
-    loss = recomputing(functools.partial(_loss, **attrs), barrier=False)
-    return with_result_sharding(loss, out_sharding and list(out_sharding))(*operands)
-
-
-def _loss(
-    padded: Array,
-    labels: Array,
-    bias: Array | None,
-    offset: Array | None,
-    *,
-    classes: int,
-    shapes: tuple[tuple[int, ...], ...],
-    gather: Gather | None,
-    ignore_index: int | None = None,
-) -> list[Array]:
-    logits, rows, width = padded.astype(jnp.float32), padded.shape[:-1], padded.shape[-1]
-    if bias is not None:
-        bias = jnp.pad(bias.ravel().astype(jnp.float32), (0, width - classes))
-        logits += lax.broadcast_to_rank(bias, logits.ndim)
-    if width > classes:
-        logits = jnp.where(lax.broadcasted_iota(np.int32, logits.shape, len(rows)) < classes, logits, -np.inf)
-    if gather is None:
-        return [integer_cross_entropy(logits, labels.reshape(rows), classes, ignore_index).reshape(shapes[0])]
-    chosen = chosen_classes(labels, gather).reshape(rows)
-    (peak, total), picked = peak_and_total(logits), pick(logits, chosen)
-    if len(shapes) == 1:
-        return [as_gathered(picked - peak - jnp.log(total), labels, gather).reshape(shapes[0])]
-    if offset is not None:  # It cancels in the other forms.
-        picked, peak = picked + offset[..., 0], peak + offset[..., 0]
-    return [
-        as_gathered(picked, labels, gather).reshape(shapes[0]),
-        (peak + jnp.log(total)).reshape(shapes[1]),
-    ]
+FUSION = Fusion(_find, _match, (HEAD,), op=_OUR_OP)

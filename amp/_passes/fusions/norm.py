@@ -1,67 +1,54 @@
-"""A norm's `(x - mean) * r * scale + bias` as one multiply and add, where the statistics are per channel.
-
-Each broadcast operand costs the backward pass a sum over the whole tensor. Two sums fit in one kernel.
-"""
+"""A norm's `(x - mean) * r * scale + bias`, where the statistics and the parameters are per channel."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ...graph._ir import FLOAT32, Decision, Node, Value, dtypes_of
-from ...graph._kernels.variance import normalised
-from ...graph._op import OpCall
-from ..matching.constants import Constants
-from ..matching.edits import Changes, Outcome
-from .variance import FEWEST_TERMS, is_statistic
+from ...graph._ir import FLOAT32, Node, Value
+from ...graph._kernels.norm import FOLDED
+from ...graph._kernels.variance import FEWEST_TERMS
+from ..matching.norms import is_statistic
+from ..matching.pattern import Context, Fusion, Match
 
 
-def folded_affine(node: Node, constants: Constants) -> tuple[Changes, list[Outcome]] | None:
-    if node.op != "sub" or node.outputs[0].dtype != FLOAT32 or not is_statistic(node.inputs[1], constants):
+def _find(node: Node, context: Context) -> Sequence[Node] | None:
+    """The subtraction of the mean, and two or more steps after it."""
+    if node.op != "sub" or node.outputs[0].dtype != FLOAT32 or not is_statistic(node.inputs[1], context):
         return None
-    (x, mean), last = node.inputs, node
-    if x.shape != node.outputs[0].shape or not all(isinstance(size, int) for size in x.shape):
+    x, mean = node.inputs
+    if x.shape != node.outputs[0].shape or not x.is_static:
         return None
-    steps: list[tuple[str, Value]] = []
-    while step := _next_step(last.outputs[0], [mean, *(other for _, other in steps)], constants):
-        last, other = step
-        steps.append((last.op, other))
-        if len(constants.readers[last.outputs[0]]) > 1:
-            break  # The others would compute it again, the slow way.
-    if len(steps) < 2:
-        return None
-    inputs, attrs = (x, mean, *(other for _, other in steps)), {"steps": tuple(op for op, _ in steps)}
-    call = OpCall("fma", _folded, 1, (True,) * len(inputs), tuple(attrs.items()), None)
-    decision = Decision(dtypes_of(inputs), (FLOAT32,), "a norm's mean, scales and bias, folded together")
-    folded = replace(
-        last, op=call.name, inputs=inputs, attrs=attrs, primitive=None, call=call, decision=decision
-    )
-    # The subtraction stays for its other readers. Listing it lets a `deny` on it stop the fold.
-    return {node: (node,), last: (folded,)}, [
-        Outcome("norm", last.origin, True, "its gradient takes two sums")
-    ]
+    chain, others = [node], [mean]
+    while step := _next_step(chain[-1].outputs[0], others, context):
+        others.append(_other(step, chain[-1].outputs[0]))
+        chain.append(step)
+        if len(context.index.readers[step.outputs[0]]) > 1:
+            break  # Its other readers would compute it again, the slow way.
+    return chain if len(chain) > 2 else None
 
 
-def _next_step(value: Value, so_far: list[Value], constants: Constants) -> tuple[Node, Value] | None:
+def _other(step: Node, value: Value) -> Value:
+    return step.inputs[1] if step.inputs[0] is value else step.inputs[0]
+
+
+def _next_step(value: Value, so_far: list[Value], context: Context) -> Node | None:
     """A reader that scales or shifts `value`, if all the operands together are still far smaller."""
-    for reader in constants.readers[value]:
-        if reader.op not in ("mul", "div", "add") or reader.call or reader.outputs[0].shape != value.shape:
+    for reader in context.index.readers[value]:
+        if reader.op not in ("mul", "div", "add") or reader.outputs[0].shape != value.shape:
             continue
-        other = reader.inputs[reader.inputs[0] is value]
-        joint = np.broadcast_shapes(*(operand.shape for operand in (other, *so_far)))
-        small = math.prod(joint) * FEWEST_TERMS <= math.prod(value.shape)
-        if small and (reader.op != "div" or reader.inputs[0] is value):
-            return reader, other
+        joint = np.broadcast_shapes(*(operand.shape for operand in (_other(reader, value), *so_far)))
+        if math.prod(joint) * FEWEST_TERMS <= value.size and (
+            reader.op != "div" or reader.inputs[0] is value
+        ):
+            return reader
     return None
 
 
-def _folded(x: Array, mean: Array, *others: Array, steps: tuple[str, ...]) -> Array:
-    gain, shift = jnp.ones_like(mean), jnp.zeros_like(mean)
-    for step, other in zip(steps, others, strict=True):
-        if step == "add":
-            shift += other
-        else:
-            gain, shift = (gain * other, shift * other) if step == "mul" else (gain / other, shift / other)
-    return normalised(x, mean, gain, shift)
+def _match(found: Sequence[Node], _: Context) -> Match:
+    subtraction, *steps = found
+    others = (_other(step, before.outputs[0]) for before, step in zip(found, steps, strict=False))
+    return Match((*subtraction.inputs, *others), steps[-1].outputs, tuple(step.op for step in steps))
+
+
+FUSION = Fusion(_find, _match, (FOLDED,))

@@ -6,10 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...graph._ir import Node
-
-
-class Mismatch(Exception):
-    """The graph is not the pattern. The message says why, for the report."""
+from .pattern import Mismatch
 
 
 @dataclass(eq=False)

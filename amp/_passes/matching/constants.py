@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph._ir import CAST, Constant, Graph, Node, Value
+from ...graph._index import Index
+from ...graph._ir import CAST, Constant, Node, Value
 from ...graph._wiring import carries, entries
+from ...lists._lists import RESHAPES
 
 Array = np.ndarray[Any, Any]
 
@@ -28,8 +29,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, *cases: np.choose(which, cases),
 }
-_MOVES = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "dynamic_slice")
-_FOLDED = frozenset({*_ELEMENTWISE, *_MOVES, "iota"})
+_FOLDED = frozenset({*_ELEMENTWISE, *RESHAPES, "slice", "dynamic_slice", "iota"})
 
 
 class Folded(NamedTuple):
@@ -44,33 +44,17 @@ class Folded(NamedTuple):
 
 
 class Constants:
-    """One graph's wiring and sketches, on demand. Every layer builds the same mask; it is made once."""
+    """Folds a graph's values on demand. Every layer builds the same mask; it is made once."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, index: Index) -> None:
+        self._index = index
         self._of_value: dict[Value, Folded] = {}
         self._of_work: dict[Hashable, Folded] = {}
 
     @functools.cached_property
-    def producers(self) -> dict[Value, Node]:
-        return {value: node for node in self._graph.walk() for value in node.outputs}
-
-    @functools.cached_property
-    def readers(self) -> defaultdict[Value, list[Node]]:
-        readers = defaultdict(list)
-        for node in self._graph.walk():
-            for value in dict.fromkeys(node.inputs):
-                readers[value].append(node)
-        return readers
-
-    @functools.cached_property
-    def positions(self) -> dict[Node, int]:
-        return {node: i for i, node in enumerate(self._graph.walk())}
-
-    @functools.cached_property
     def _outer(self) -> dict[Value, Value]:
         """The operand behind each body input that is that operand, whole, on every run of the body."""
-        nodes = [node for node in self._graph.walk() if node.bodies and node.op != "shard_map"]
+        nodes = [node for node in self._index.positions if node.bodies and node.op != "shard_map"]
         carried = {inner for node in nodes for _, inner in carries(node)}
         pairs = (pair for node in nodes for pair in entries(node))
         return {inner: outer for outer, inner in pairs if inner not in carried and inner.shape == outer.shape}
@@ -83,18 +67,14 @@ class Constants:
         return self._of_value[value]
 
     def _fold(self, value: Value, depth: int) -> Folded:
-        if not isinstance(value.dtype, np.dtype) or not all(isinstance(n, int) for n in value.shape):
+        if not isinstance(value.dtype, np.dtype) or not value.is_static:
             return Folded(value.shape)
         if isinstance(value, Constant):
-            if not value.known or math.prod(value.shape) > _LARGEST:
-                return Folded(value.shape)
-            key = id(value.data) if value.shape else np.asarray(value.data).tobytes()
-            return self._once(
-                (key, value.dtype), lambda: Folded(value.shape, np.asarray(value.data, value.dtype))
-            )
+            key = id(value.data) if value.shape or not value.known else np.asarray(value.data).tobytes()
+            return self._once((key, value.dtype), lambda: Folded(value.shape, value.numbers(_LARGEST)))
         if value in self._outer:
             return self(self._outer[value], depth)
-        node = self.producers.get(value)
+        node = self._index.producers.get(value)
         if node is None or node.call is not None or node.op not in _FOLDED:
             return Folded(value.shape)
         operands = [self(operand, depth) for operand in node.inputs]
@@ -139,6 +119,9 @@ def _move(node: Node, data: Array, others: list[Folded]) -> Array | None:
             return data.transpose(node.attrs["permutation"])
         case "broadcast_in_dim":
             sizes = dict(zip(node.attrs["broadcast_dimensions"], data.shape, strict=True))
+            data = data.transpose(
+                np.argsort(node.attrs["broadcast_dimensions"])
+            )  # They may come in any order.
             return data.reshape([sizes.get(axis, 1) for axis in range(len(after))])
         case "slice":
             strides = node.attrs["strides"] or [1] * len(before)

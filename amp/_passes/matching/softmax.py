@@ -1,70 +1,108 @@
-"""Follow the result of a product through masks and a softmax, however they are spelled, to a second one.
+"""Recognising a softmax, however it is spelled, and following scores through it.
 
-Each value on the way gets a meaning. With x the masked scores and m their row maximum:
-
-    scores   x, or x - m          peak        m, or any function of it
-    exp      exp(scores)          total       the row sum of exp, and `inverse` is 1 / total
-    weights  exp / total          log total   log(total), and `log sum` is that plus m
-    log weights
+Each value on the way gets a meaning: which `Part` of a softmax it is, and over which axes.
 """
 
+import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from ...graph import _compat
-from ...graph._ir import CAST, Node, Value
-from ...graph._kernels.attention.cudnn import MASKED
+from ...graph._ir import Node, Value
 from ...graph._source import is_user_file
 from ...graph._wiring import entries, exits
-from .axes import Axis, Layout, Mismatch, axes_of, lines_up, moved
-from .constants import Constants
+from ...lists._lists import RESHAPES
+from ..traits import is_light
+from .axes import Axis, Layout, axes_of, lines_up, moved
+from .dropout import is_dropout
+from .masks import Step, step_of
+from .pattern import Context, Mismatch
+from .views import is_conversion, nearby, source
 
-_MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
-_ROWS = frozenset({"peak", "total", "inverse", "log total", "log sum"})
-# (op, the meanings of its operands) -> the meaning of its result.
-_ALGEBRA: dict[tuple[object, ...], str] = {
-    ("exp", "scores"): "exp",
-    ("exp", "log weights"): "weights",
-    ("div", "exp", "total"): "weights",
-    ("mul", "exp", "inverse"): "weights",
-    ("mul", "inverse", "exp"): "weights",
-    ("abs", "total"): "total",
-    ("sign", "total"): "sign",  # logsumexp makes it, and nothing may use it.
-    ("log", "total"): "log total",
-    ("add", "log total", "peak"): "log sum",
-    ("add", "peak", "log total"): "log sum",
-    ("sub", "scores", "peak"): "scores",
-    ("sub", "scores", "log total"): "log weights",
-    ("sub", "scores", "log sum"): "log weights",
+
+class Part(enum.Enum):
+    """With x the masked scores and m their row maximum."""
+
+    SCORES = enum.auto()  # x, or x - m
+    EXP = enum.auto()  # exp(scores)
+    WEIGHTS = enum.auto()  # exp / total
+    LOG_WEIGHTS = enum.auto()
+    # The rest have one element for each row.
+    PEAK = enum.auto()  # m, or any function of it
+    TOTAL = enum.auto()  # The row sum of exp.
+    INVERSE = enum.auto()  # 1 / total
+    LOG_TOTAL = enum.auto()
+    LOG_SUM = enum.auto()  # log(total) + m, which is logsumexp(x)
+    SIGN = enum.auto()  # Of the total. logsumexp makes it, and nothing may use it.
+
+
+_NORMALISERS = frozenset({Part.TOTAL, Part.INVERSE, Part.LOG_TOTAL, Part.LOG_SUM})
+_ROWS = _NORMALISERS | {Part.PEAK}
+# (op, the parts that it reads) -> the part that it gives.
+_ALGEBRA: dict[tuple[object, ...], Part] = {
+    ("exp", Part.SCORES): Part.EXP,
+    ("exp", Part.LOG_WEIGHTS): Part.WEIGHTS,
+    ("div", Part.EXP, Part.TOTAL): Part.WEIGHTS,
+    ("mul", Part.EXP, Part.INVERSE): Part.WEIGHTS,
+    ("mul", Part.INVERSE, Part.EXP): Part.WEIGHTS,
+    ("abs", Part.TOTAL): Part.TOTAL,
+    ("sign", Part.TOTAL): Part.SIGN,
+    ("log", Part.TOTAL): Part.LOG_TOTAL,
+    ("add", Part.LOG_TOTAL, Part.PEAK): Part.LOG_SUM,
+    ("add", Part.PEAK, Part.LOG_TOTAL): Part.LOG_SUM,
+    ("sub", Part.SCORES, Part.PEAK): Part.SCORES,
+    ("sub", Part.SCORES, Part.LOG_TOTAL): Part.LOG_WEIGHTS,
+    ("sub", Part.SCORES, Part.LOG_SUM): Part.LOG_WEIGHTS,
 }
+_OUR_OPS = {"softmax": Part.WEIGHTS, "log_softmax": Part.LOG_WEIGHTS}
 # What softmaxes do to a maximum to guard against infinities, each with the constant that it may use.
 _ON_PEAKS = {"max": -math.inf, "select_n": 0, "stop_gradient": None, "is_finite": None}
 
 
-class Step(NamedTuple):
-    """An `Edit` of the scores, while its operand is still a value of the graph."""
-
-    kind: str
-    number: float
-    operand: Value | None = None
-    layout: Layout = ()
-
-
 @dataclass(frozen=True)
 class Meaning:
-    kind: str
+    part: Part
     layout: Layout
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Step, ...] = ()  # The scales, biases and masks so far.
     keys: frozenset[Axis] = frozenset()  # The axes that the softmax runs over, once they are known.
-    shifted: bool = False
+    shifted: bool = False  # It is made from x - m, and not from x.
     # Without a subtracted maximum, or with it folded into a logsumexp, a fully masked row is not uniform.
     fragile: bool = False
 
 
-def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], constants: Constants) -> None:
-    """Add the meaning of each result of `nodes` that depends on a value in `meanings`."""
+def normalised_scores(node: Node, context: Context) -> Value | None:
+    """What a softmax, log-softmax or logsumexp normalises, if this is the one node that stands for it.
+
+    That is its op, the derivative rule around it, or else the exponential that it sums.
+    """
+    if node.op in _OUR_OPS:
+        scores = node.inputs[0]
+    elif node.op == "custom_jvp_call" and is_light(node):
+        if not {"exp", "reduce_sum"} <= {inner.op for inner in node.bodies[0].walk()}:
+            return None
+        scores = max(node.inputs, key=lambda value: (value.castable, len(value.shape)))
+    elif node.op == "exp" and any(n.op == "reduce_sum" for n in nearby(node.outputs[0], 2, context.index)):
+        scores = node.inputs[0]
+    else:
+        return None
+    scores = source(scores, context.index)
+    while (shift := context.index.producers.get(scores)) and shift.op == "sub" and _is_peak(shift, context):
+        scores = source(shift.inputs[0], context.index)
+    return scores
+
+
+def _is_peak(shift: Node, context: Context) -> bool:
+    """Whether a subtraction takes away a maximum."""
+    node = context.index.producers.get(source(shift.inputs[1], context.index))
+    while node is not None and node.op in _ON_PEAKS:
+        varying = [value for value in node.inputs if context.constants(value).scalar is None]
+        node = context.index.producers.get(source(varying[-1], context.index)) if varying else None
+    return node is not None and node.op == "reduce_max"
+
+
+def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], context: Context) -> None:
+    """Add the meaning of each result of `nodes` that depends on a value in `meanings`. Raises `Mismatch`."""
     for node in nodes:
         if not any(value in meanings for value in node.inputs):
             continue
@@ -73,12 +111,12 @@ def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], constants: Con
             meanings.update((inner, meanings[outer]) for outer, inner in entries(node) if outer in meanings)
             if any(value.dtype == bool for value in node.inputs):
                 raise Mismatch("its softmax is given `where`")
-            follow(node.bodies[0].nodes, meanings, constants)
+            follow(node.bodies[0].nodes, meanings, context)
             meanings.update((outer, meanings[inner]) for inner, outer in exits(node) if inner in meanings)
             if len({meanings[v].steps for v in (*node.inputs, *node.outputs) if v in meanings}) > 1:
                 raise Mismatch("its softmax is given weights or a mask")
         else:
-            meanings[node.outputs[0]] = _meaning(node, [meanings.get(v) for v in node.inputs], constants)
+            meanings[node.outputs[0]] = _meaning(node, [meanings.get(v) for v in node.inputs], context)
 
 
 def _is_jax_softmax(node: Node) -> bool:
@@ -87,55 +125,57 @@ def _is_jax_softmax(node: Node) -> bool:
     return ("softmax" in name or "logsumexp" in name) and not is_user_file(_compat.definition_file(body))
 
 
-def _meaning(node: Node, given: list[Meaning | None], constants: Constants) -> Meaning:
+def _meaning(node: Node, given: list[Meaning | None], context: Context) -> Meaning:
+    """Of a node's result, from those of its operands. An operand from outside the softmax has None."""
     known = [meaning for meaning in given if meaning is not None]
-    first, kinds = known[0], tuple(meaning and meaning.kind for meaning in given)
-    if node.op in _MOVES:
-        if first.kind not in _ROWS and node.op == "broadcast_in_dim" and _grows(node):
+    first, parts = known[0], tuple(meaning and meaning.part for meaning in given)
+    if node.op in RESHAPES:
+        if first.part not in _ROWS and node.outputs[0].size > node.inputs[0].size:
             raise Mismatch("its scores are broadcast")
         return replace(first, layout=moved(node, first.layout))
-    if (
-        node.op == "copy"
-        or (node.op == CAST and "shape" not in node.attrs)
-        or (node.op == "convert_element_type" and node.outputs[0].castable)
-    ):
+    if is_conversion(node):
         return first
-    if (node.op, *kinds) in (("reduce_max", "scores"), ("reduce_sum", "exp")):
+    if (node.op, *parts) in (("reduce_max", Part.SCORES), ("reduce_sum", Part.EXP)):
         axes = node.attrs["axes"]
         rest = tuple(group for d, group in enumerate(first.layout) if d not in axes)
-        return replace(_over(first, axes), kind="peak" if first.kind == "scores" else "total", layout=rest)
-    if (node.op, *kinds) in (("softmax", "scores"), ("log_softmax", "scores")):
-        kind = "weights" if node.op == "softmax" else "log weights"
-        return replace(_over(first, [node.attrs["axis"]]), kind=kind)
-    if node.op in _ON_PEAKS and set(kinds) <= {"peak", None} and _only_guards(node, given, constants):
-        return _combined("peak", known)
-    if (node.op, *kinds) in _ALGEBRA:
-        return _combined(_ALGEBRA[node.op, *kinds], known)
-    if kinds[-1] == "total" and _inverts(node, constants):
-        return replace(first, kind="inverse")
-    if first.kind == "scores" and len(known) == 1 and not first.shifted:
-        return replace(first, steps=(*first.steps, _step(node, given.index(first), first, constants)))
-    if first.kind == "weights":
-        dropout = ", as dropout does" if node.op in ("select_n", "mul", "div", "dropout") else ""
-        raise Mismatch(f"{node.op} reads or changes its weights{dropout}")
-    raise Mismatch(f"{node.op} is applied to its scores")
+        return replace(
+            _over(first, axes), part=Part.PEAK if node.op == "reduce_max" else Part.TOTAL, layout=rest
+        )
+    if node.op in _OUR_OPS and parts == (Part.SCORES,):
+        return replace(_over(first, [node.attrs["axis"]]), part=_OUR_OPS[node.op])
+    if node.op in _ON_PEAKS and set(parts) <= {Part.PEAK, None} and _only_guards(node, given, context):
+        return _combined(Part.PEAK, known)
+    if (node.op, *parts) in _ALGEBRA:
+        return _combined(_ALGEBRA[node.op, *parts], known)
+    if parts[-1] is Part.TOTAL and _inverts(node, context):
+        return replace(first, part=Part.INVERSE)
+    if first.part is Part.SCORES and len(known) == 1 and not first.shifted:
+        return replace(first, steps=(*first.steps, step_of(node, given.index(first), first.layout, context)))
+    raise Mismatch(_misuse(node, first.part, context))
 
 
-def _grows(node: Node) -> bool:
-    return sorted(n for n in node.inputs[0].shape if n > 1) != sorted(
-        n for n in node.outputs[0].shape if n > 1
-    )
+def _misuse(node: Node, part: Part, context: Context) -> str:
+    if part is Part.SCORES:
+        return f"{node.op} is applied to its scores"
+    if part is not Part.WEIGHTS:
+        return f"{node.op} is applied inside its softmax"
+    # Dropout may scale the weights before it selects among them.
+    if any(is_dropout(near, context.index) for near in (node, *nearby(node.outputs[0], 1, context.index))):
+        return "its weights go through dropout"
+    if node.op in ("mul", "dot_general"):
+        return "its weights are multiplied after the softmax, as by a head mask"
+    return f"{node.op} changes its weights"
 
 
-def _only_guards(node: Node, given: list[Meaning | None], constants: Constants) -> bool:
+def _only_guards(node: Node, given: list[Meaning | None], context: Context) -> bool:
     others = (value for value, meaning in zip(node.inputs, given, strict=True) if meaning is None)
-    return all(constants(value).scalar == _ON_PEAKS[node.op] for value in others)
+    return all(context.constants(value).scalar == _ON_PEAKS[node.op] for value in others)
 
 
-def _inverts(node: Node, constants: Constants) -> bool:
+def _inverts(node: Node, context: Context) -> bool:
     if node.op == "integer_pow":
         return bool(node.attrs["y"] == -1)
-    return node.op == "div" and constants(node.inputs[0]).scalar == 1
+    return node.op == "div" and context.constants(node.inputs[0]).scalar == 1
 
 
 def _over(meaning: Meaning, dimensions: Sequence[int]) -> Meaning:
@@ -145,40 +185,30 @@ def _over(meaning: Meaning, dimensions: Sequence[int]) -> Meaning:
     return replace(meaning, keys=keys)
 
 
-def _combined(kind: str, operands: list[Meaning]) -> Meaning:
-    whole = next((meaning for meaning in operands if meaning.kind not in _ROWS), operands[0])
+def _combined(part: Part, operands: list[Meaning]) -> Meaning:
+    """`_ALGEBRA` holds only if all the operands come from the same scores, row by row."""
+    whole = next((meaning for meaning in operands if meaning.part not in _ROWS), operands[0])
     keys = frozenset().union(*(meaning.keys for meaning in operands))
-    kinds = {meaning.kind for meaning in operands}
-    # A total is that of the shifted scores exactly where the scores beside it are shifted.
-    shifts = {m.shifted for m in operands if m.kind not in ("peak", "log sum")}
-    if (
-        any(m.steps != whole.steps or m.keys not in (keys, frozenset()) for m in operands)
-        or not all(lines_up(meaning.layout, whole.layout) for meaning in operands)
-        or len(shifts) > 1
-        or (kind == "log sum" and shifts != {True})
-        or (kinds & {"peak", "log sum"} and whole.kind == "scores" and whole.shifted)
-        or ("peak" in kinds and any(m.shifted for m in operands if m.kind == "peak"))
-    ):
+    parts = {meaning.part for meaning in operands}
+    same_scores = all(m.steps == whole.steps and m.keys in (keys, frozenset()) for m in operands)
+    same_rows = all(lines_up(meaning.layout, whole.layout) for meaning in operands)
+    if not (same_scores and same_rows and _shifts_agree(part, whole, operands)):
         raise Mismatch("its softmax is normalised by something other than its own rows")
-    shifted = whole.shifted or kinds == {"scores", "peak"}
-    fragile = whole.fragile or (bool(kinds & {"total", "inverse", "log total", "log sum"}) and not shifted)
-    return replace(whole, kind=kind, keys=keys, shifted=shifted, fragile=fragile)
+    shifted = whole.shifted or parts == {Part.SCORES, Part.PEAK}
+    fragile = whole.fragile or (bool(parts & _NORMALISERS) and not shifted)
+    return replace(whole, part=part, keys=keys, shifted=shifted, fragile=fragile)
 
 
-def _step(node: Node, position: int, scores: Meaning, constants: Constants) -> Step:
-    others = tuple(value for i, value in enumerate(node.inputs) if i != position)
-    if node.op == "select_n" and len(others) == 2 and others[0].dtype == bool:
-        fill = constants(others[1]).scalar
-        if fill is None or not fill <= MASKED:
-            raise Mismatch(f"its mask fills in something other than one constant of {MASKED:g} or less")
-        return Step("keep" if position == 2 else "drop", fill, others[0], scores.layout)
-    if node.op not in ("add", "sub", "mul", "div") or (node.op in ("sub", "div") and position):
-        raise Mismatch(f"{node.op} is applied to its scores")
-    if node.inputs[position].shape != node.outputs[0].shape:
-        raise Mismatch("its scores are broadcast")
-    if node.op in ("add", "sub"):
-        return Step(node.op, 0.0, others[0], scores.layout)
-    factor = constants(others[0]).scalar
-    if factor is None or not 0 < factor < math.inf:
-        raise Mismatch("its scores are scaled by something other than one positive constant")
-    return Step("scale", factor if node.op == "mul" else 1 / factor)
+def _shifts_agree(part: Part, whole: Meaning, operands: list[Meaning]) -> bool:
+    """Whether m is subtracted once, and cancels or is added back."""
+    # A peak is m itself, and a logsumexp has had m added back. Any other part is of x or of x - m.
+    holding_m = [meaning for meaning in operands if meaning.part in (Part.PEAK, Part.LOG_SUM)]
+    shifts = {meaning.shifted for meaning in operands if meaning not in holding_m}
+    if len(shifts) > 1:  # As in exp(x) / sum(exp(x - m)).
+        return False
+    if part is Part.LOG_SUM and shifts != {True}:  # m is added to a total that never lost it.
+        return False
+    if holding_m and whole.part is Part.SCORES and whole.shifted:  # m is subtracted a second time.
+        return False
+    # The maximum of x - m is not m.
+    return not any(meaning.shifted for meaning in holding_m if meaning.part is Part.PEAK)

@@ -5,39 +5,40 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...graph._import import select
+from ...graph._index import Index
 from ...graph._ir import Decision, Derivative, Graph, Node, Value, dtypes_of, is_inexact, rewritten_derivative
+from ...graph._varied import select
 from ...lists import Policy
-from .overrides import Override, Overrides, find_overrides
-from .provenance import Provenance, find_provenances
+from ..job import Job
+from ..outcome import Outcome
+from ..traits import is_product
+from .centring import centre_heads
+from .overrides import Ask, Override, Overrides, Selectable, find_overrides
+from .provenance import Provenance, Provenances, find_provenances
 from .rules import Facts, as_traced, decide
-from .uses import Use, find_uses, is_product
+from .uses import Use, find_uses
 
 # Half values pass in and out of these as they are: a checkpoint then saves half, and relu stays exact.
 _OPEN_TO_HALF = frozenset({"remat2", "custom_jvp_call"})
 
 
-def assign(graph: Graph, policy: Policy, overrides: Overrides) -> Graph:
-    facts = _facts(graph, policy, overrides, None, dict.fromkeys(graph.outputs, Use.OUTPUT))
-    return _assign(graph, dtypes_of(graph.inputs), facts)[0]
+def assign(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
+    facts = _facts(
+        graph, job.policy, job.overrides, job.provenances, dict.fromkeys(graph.outputs, Use.OUTPUT)
+    )
+    decided = _assign(graph, dtypes_of(graph.inputs), facts)[0]
+    return centre_heads(decided, job)
 
 
 def _facts(
     graph: Graph,
     policy: Policy,
     overrides: Overrides,
-    of_inputs: Mapping[Value, Provenance] | None,
+    provenances: Provenances,
     of_outputs: Mapping[Value, Use],
 ) -> Facts:
-    readers: dict[Value, list[Node | None]] = defaultdict(list)
-    for node in graph.walk():
-        for value in node.inputs:
-            readers[value].append(node)
-    for body in (graph, *(body for node in graph.walk() for body in node.bodies)):
-        for value in body.outputs:
-            readers[value].append(None)
-    provenances = find_provenances(graph, of_inputs)
-    return Facts(policy, overrides, provenances, find_uses(graph, provenances, of_outputs), readers)
+    index = Index(graph)
+    return Facts(policy, overrides, provenances, find_uses(index, provenances, of_outputs), index)
 
 
 def _assign(graph: Graph, input_dtypes: Sequence[Any], facts: Facts) -> tuple[Graph, tuple[Any, ...]]:
@@ -56,12 +57,11 @@ def _assign(graph: Graph, input_dtypes: Sequence[Any], facts: Facts) -> tuple[Gr
         if node.decision is not None:
             dtypes.update(zip(node.outputs, node.decision.results, strict=True))
         nodes.append(node)
-    return replace(graph, nodes=tuple(nodes)), have(graph.outputs)
+    return replace(graph, nodes=tuple(nodes), schedule=None), have(graph.outputs)
 
 
 def _assign_bodies(node: Node, have: tuple[Any, ...], facts: Facts) -> Node:
-    override = facts.overrides.get(node.origin)
-    if node.op in _OPEN_TO_HALF and (override is None or override.kind != "keep"):
+    if node.op in _OPEN_TO_HALF and Ask.KEEP not in facts.overrides.asks(node):
         body, results = _assign(node.bodies[0], have, facts)
         bodies: tuple[Graph, ...] = (body,)
         decision = Decision(have, results, "its body decides")
@@ -82,7 +82,7 @@ def _assign_derivative(node: Node, derivative: Derivative, decision: Decision, f
     inexact = [is_inexact(value) for value in node.outputs]
     # A selector may name a product of the body in a way that its twin in the rule does not answer to.
     found = (facts.overrides.get(inner.origin) for inner in node.bodies[0].walk() if is_product(inner))
-    override = min(filter(None, found), key=lambda override: override.kind != "deny", default=None)
+    override = min(filter(None, found), key=lambda override: override.asks is not Ask.DENY, default=None)
 
     def rewrite(graphs: tuple[Graph, ...], varied: tuple[bool, ...]) -> tuple[Graph, ...]:
         first, *backward = graphs
@@ -118,7 +118,10 @@ def _assign_part(
     of_outputs: defaultdict[Value, Use] = defaultdict(lambda: Use.NONE)
     for i, value in enumerate(graph.outputs):
         of_outputs[value] |= uses[i] if i < len(uses) else Use.PRODUCT
-    overrides, _ = find_overrides(graph, policy, find_provenances(graph, of_inputs), numbered=False)
+    inner = find_provenances(graph, of_inputs)
+    overrides, _ = find_overrides(graph, policy, Selectable(inner, {}, {}))
     if override is not None:
-        overrides = {node.origin: override for node in graph.walk() if is_product(node)} | overrides
-    return _assign(graph, dtypes, _facts(graph, policy, overrides, of_inputs, of_outputs))[0]
+        overrides = Overrides(
+            {node.origin: override for node in graph.walk() if is_product(node)} | overrides
+        )
+    return _assign(graph, dtypes, _facts(graph, policy, overrides, inner, of_outputs))[0]

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...graph._builder import GraphBuilder
-from ...graph._import import select
 from ...graph._ir import (
     FLOAT32,
     HALF_TYPES,
@@ -23,6 +22,7 @@ from ...graph._ir import (
     is_inexact,
     rewritten_derivative,
 )
+from ...graph._varied import select
 from ...lists import family_of
 
 # A half value with more readers than this, as in an unrolled loop, would lose its gradient's small terms.

@@ -4,7 +4,7 @@ Trained heads give every class nearly the same weight for a few very large featu
 gives each class a fixed error: on GPT-2 in bf16, 2% of perplexity. With c the part that all classes share,
 `x @ w = x @ (w - c) + x . c`, and only the remainder is rounded. It is never larger than the weight.
 
-This runs once precisions are decided, so that the rules see the weight as it was written.
+It is the last precision rule, so that the others see the weight as it was written.
 """
 
 import functools
@@ -14,31 +14,56 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ...graph import _compat
 from ...graph._builder import GraphBuilder
 from ...graph._import import record
+from ...graph._index import Index
 from ...graph._ir import FLOAT32, HALF_TYPES, Graph, Node, Value
-from ...graph._kernels.wide import with_result_sharding
 from ...graph._products import dot_dimensions
-from ..matching.edits import Changes, Outcome, changed
+from ...graph._sharding import with_result_sharding
+from ...lists._lists import CENTRING
+from ..job import Job
+from ..outcome import Outcome
+from ..traits import is_enterable, is_product
+from .overrides import Ask
 from .provenance import Provenances
 from .rules import as_traced
-from .uses import is_product
 
 _FEWEST_CLASSES = 1024
 _DETAIL = "what the head's weights share among the classes stays in fp32"
 
 
-def centre_heads(graph: Graph, provenances: Provenances) -> tuple[Graph, list[Outcome]]:
-    """A head is a half product of the outermost graph that no later one depends on."""
-    changes: Changes = {}
-    before_product: set[Value] = set()
-    for node in reversed(graph.nodes):
-        followed = not before_product.isdisjoint(node.outputs)
-        if followed or any(map(_rounds, (node, *(part for body in node.bodies for part in body.walk())))):
-            before_product.update(node.inputs)
-        if not followed and _rounds(node) and (side := _weight_side(node, provenances)) is not None:
-            changes[node] = _centred(node, side)
-    return changed(graph, changes), [Outcome("centring", node.origin, True, _DETAIL) for node in changes]
+def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
+    """A head is a half product with many classes that no other half product depends on, in any body."""
+    rounding = [node for node in graph.walk() if _rounds(node)]
+    sides = {node: _weight_side(node, job.provenances) for node in rounding}
+    if all(side is None for side in sides.values()):
+        return graph, []
+    followed = Index(graph).upstream(value for node in rounding for value in node.inputs)
+    outcomes: list[Outcome] = []
+
+    def visit(body: Graph, refusal: str | None) -> Graph:
+        nodes: list[Node] = []
+        for node in body.nodes:
+            side = sides.get(node)
+            if node.bodies and node.fused is None:
+                nodes.append(replace(node, bodies=bodies_of(node, refusal)))
+            elif side is None or node.outputs[0] in followed or Ask.KEEP in job.overrides.asks(node):
+                nodes.append(node)
+            else:
+                outcomes.append(Outcome(CENTRING, node.origin, refusal is None, refusal or _DETAIL))
+                nodes += (node,) if refusal else _centred(node, side)
+        return replace(body, nodes=tuple(nodes))
+
+    def bodies_of(node: Node, refusal: str | None) -> tuple[Graph, ...]:
+        if node.op == "shard_map":
+            with node.origin.entered():
+                return (_compat.within_shard_map(node.attrs, lambda: visit(node.bodies[0], refusal)),)
+        inside = refusal if is_enterable(node) else "it is inside a function with a custom derivative rule"
+        return tuple(visit(body, inside) for body in node.bodies)
+
+    switched_off = f"unfused={CENTRING!r} switches it off" if CENTRING in job.policy.unfused else None
+    return visit(graph, switched_off), outcomes
 
 
 def _rounds(node: Node) -> bool:
@@ -58,7 +83,7 @@ def _weight_side(node: Node, provenances: Provenances) -> int | None:
             len(weight.shape) == 2
             and len(contracted[side]) == 1
             and not batch[side]
-            and provenances[weight].branch < 0
+            and provenances[weight].is_weight
         ):
             classes = weight.shape[1 - contracted[side][0]]
             if isinstance(classes, int) and classes >= _FEWEST_CLASSES:
@@ -76,9 +101,12 @@ def _centred(node: Node, side: int) -> tuple[Node, ...]:
     shardings = tuple(sharding.update(spec=spec) for spec in specs) if sharding.mesh.explicit_axes else None
     (features,), (x_features,) = dimensions[0][side], dimensions[0][1 - side]
     split = functools.partial(_split, classes=1 - features, features=x_features, at=at)
-    centred, offset = record(builder, with_result_sharding(split, shardings), x, weight, origin=node.origin)
-    builder.copy(node, (x, centred) if side else (centred, x), outputs=(product,))
-    record(builder, lax.add, product, offset, origin=node.origin)
+    with node.origin.entered():
+        centred, offset = record(
+            builder, with_result_sharding(split, shardings), x, weight, origin=node.origin
+        )
+        builder.copy(node, (x, centred) if side else (centred, x), outputs=(product,))
+        record(builder, lax.add, product, offset, origin=node.origin)
     *nodes, last = (
         n if n.decision else replace(n, decision=as_traced(n, _DETAIL)) for n in builder.build().nodes
     )

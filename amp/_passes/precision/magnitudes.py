@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ...graph._ir import Node
 from ...lists import family_of
+from ...lists._lists import LAYOUT
 
 
 class Form(enum.Enum):
@@ -44,7 +45,7 @@ def form_after(node: Node, forms: Sequence[Form], squares: bool) -> Form:
     """`forms` describes every operand, and `squares` says that two of them are views of one value."""
     op, family = node.op, family_of(node.op)
     if forms and not family.pinned and all(form in FIXED_FORMS for form in forms):
-        return Form.GRID if forms[0] is Form.GRID and family.name == "layout" else Form.FIXED
+        return Form.GRID if forms[0] is Form.GRID and family is LAYOUT else Form.FIXED
     if family.list == "allow":
         return Form.SQUARE if squares or Form.SQUARE in forms[:2] else Form.ANY
     if op in _FORM_OF_OP:
@@ -63,10 +64,10 @@ def form_after(node: Node, forms: Sequence[Form], squares: bool) -> Form:
         return Form.SQUARE
     if op == "reduce_sum":
         return Form.SUM
-    if family.name == "layout" or op in ("mul", "div", "select_n", "dropout"):
+    if family is LAYOUT or op in ("mul", "div", "select_n", "dropout"):
         # Moving, masking and scaling by a constant leave the form as it is.
         floats = {form for form, value in zip(forms, node.inputs, strict=True) if value.castable}
-        rest = floats.difference(FIXED_FORMS) if family.name == "layout" else floats - _MASKS_AND_SCALES
+        rest = floats.difference(FIXED_FORMS) if family is LAYOUT else floats - _MASKS_AND_SCALES
         return rest.pop() if len(rest) == 1 else Form.ANY
     return Form.ANY
 

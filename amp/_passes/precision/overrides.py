@@ -1,28 +1,55 @@
 """What the user asked for: selectors, `full_precision` regions and inner `autocast` calls."""
 
+import enum
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+import operator
+from collections.abc import Iterator, Mapping, Set
+from typing import NamedTuple
 
 from ...graph._ir import Graph, Node, Origin
 from ...lists import Policy, family_of
 from ...lists._lists import ALIASES
 from ...lists._selector import Selector, matches_path, parse
+from ..traits import is_product
 from .provenance import Provenances
-from .uses import is_product
 
 # Reserved `jax.named_scope` names. Scopes survive tracing, so these reach us from inside any body.
 FULL_PRECISION = "amp.full_precision"
 REWRITTEN = "amp.rewritten"
 
 
+class Ask(enum.Flag):
+    NOTHING = 0
+    KEEP = enum.auto()  # An inner `autocast` has decided.
+    DENY = enum.auto()
+    ALLOW = enum.auto()
+    WIDE = enum.auto()
+
+
 class Override(NamedTuple):
-    kind: Literal["keep", "deny", "allow", "wide", "allow wide"]
+    asks: Ask  # Only ALLOW and WIDE come together.
     reason: str
 
 
-# Keyed by origin, which a node keeps when a pass copies it.
-Overrides = dict[Origin, Override]
+class Overrides(dict[Origin, Override]):
+    """Keyed by origin, which a node keeps when a pass copies it."""
+
+    def asks(self, node: Node) -> Ask:
+        override = self.get(node.origin)
+        return Ask.NOTHING if override is None else override.asks
+
+
+class Selectable(NamedTuple):
+    """What selectors are matched against, beyond a node's own op and scope."""
+
+    provenances: Provenances
+    numbers: Mapping[Origin, int]  # For `product:N`.
+    patterns: Mapping[Origin, Set[str]]  # The names of the patterns, such as attention, that it is part of.
+
+    @classmethod
+    def of(cls, graph: Graph, provenances: Provenances, patterns: Mapping[Origin, Set[str]]) -> "Selectable":
+        return cls(provenances, numbered_products(graph), patterns)
 
 
 def numbered_products(graph: Graph) -> dict[Origin, int]:
@@ -30,25 +57,23 @@ def numbered_products(graph: Graph) -> dict[Origin, int]:
     return dict(zip((node.origin for node in graph.walk() if is_product(node)), itertools.count()))
 
 
-def find_overrides(
-    graph: Graph, policy: Policy, provenances: Provenances, *, numbered: bool = True
-) -> tuple[Overrides, list[str]]:
+def find_overrides(graph: Graph, policy: Policy, selectable: Selectable) -> tuple[Overrides, list[str]]:
     """The override for each node that has one, and the selectors that matched no node."""
-    numbers = numbered_products(graph) if numbered else {}
-    options = {"deny": policy.deny, "allow": policy.allow, "wide": policy.wide}
+    options = {Ask.DENY: policy.deny, Ask.ALLOW: policy.allow, Ask.WIDE: policy.wide}
     unmatched = dict.fromkeys(itertools.chain(*options.values()))
-    overrides: Overrides = {}
+    overrides = Overrides()
 
     def visit(body: Graph, denied: Override | None) -> None:
         for node in body.nodes:
-            found: dict[str, str] = {}
-            for option, texts in options.items():
+            found: dict[Ask, str] = {}
+            for ask, texts in options.items():
                 for selector in map(parse, texts):
-                    if _selects(selector, node, provenances, numbers):
+                    if selects(selector, node, selectable):
                         unmatched.pop(selector.text, None)
-                        if _applies(option, selector, node):
+                        if _applies(ask, selector, node):
                             note = policy.reasons.get(selector.text)
-                            found[option] = f"{option}={selector.text!r}" + (f": {note}" if note else "")
+                            option = f"{str(ask.name).lower()}={selector.text!r}"
+                            found[ask] = f"{option}: {note}" if note else option
             override = _strongest(node, found, denied)
             if override is not None:
                 overrides[node.origin] = override
@@ -61,24 +86,22 @@ def find_overrides(
     return overrides, list(unmatched)
 
 
-def _strongest(node: Node, found: dict[str, str], denied: Override | None) -> Override | None:
+def _strongest(node: Node, found: dict[Ask, str], denied: Override | None) -> Override | None:
     if REWRITTEN in node.origin.scope:
-        return Override("keep", "an inner autocast has decided")
+        return Override(Ask.KEEP, "an inner autocast has decided")
     if FULL_PRECISION in node.origin.scope:
-        return Override("deny", "inside full_precision()")
-    if "deny" in found:
-        return Override("deny", found["deny"])
+        return Override(Ask.DENY, "inside full_precision()")
+    if Ask.DENY in found:
+        return Override(Ask.DENY, found[Ask.DENY])
     if denied or not found:
         return denied
-    kind = " ".join(found)
-    assert kind in ("allow", "wide", "allow wide")
-    return Override(kind, ", ".join(found.values()))  # type: ignore[arg-type]
+    return Override(functools.reduce(operator.or_, found), ", ".join(found.values()))
 
 
-def _applies(option: str, selector: Selector, node: Node) -> bool:
-    if option == "deny":
+def _applies(ask: Ask, selector: Selector, node: Node) -> bool:
+    if ask is Ask.DENY:
         return not node.bodies or selector.kind != "param"
-    if option == "wide" or selector.kind == "param":
+    if ask is Ask.WIDE or selector.kind == "param":
         return is_product(node)
     # A region is allowed without its deny-list ops; only naming such an op lowers it.
     named = selector.kind == "op" and selector.pattern in _own_names(node)
@@ -95,10 +118,15 @@ def _own_names(node: Node) -> Iterator[str]:
             yield "conv2d"
 
 
-def _selects(selector: Selector, node: Node, provenances: Provenances, numbers: dict[Origin, int]) -> bool:
+def selects(selector: Selector, node: Node, selectable: Selectable) -> bool:
+    provenances, numbers, patterns = selectable
     match selector.kind:
         case "op":
-            return selector.pattern in _own_names(node) or selector.pattern in node.origin.within
+            return selector.pattern in (
+                *_own_names(node),
+                *node.origin.within,
+                *patterns.get(node.origin, ()),
+            )
         case "scope":
             return matches_path(selector.pattern, node.origin.scope)
         case "param":

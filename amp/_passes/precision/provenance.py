@@ -11,6 +11,7 @@ import numpy as np
 from ...graph._ir import Constant, Graph, Node, Value
 from ...graph._wiring import carries, entries, exits
 from ...lists import family_of
+from ...lists._lists import COLLECTIVES, LAYOUT
 from .magnitudes import FIXED_FORMS, Form, bounded, form_after, size_after, too_large
 
 # Larger constants are weights in all but name, and reading them would cost a copy from the device.
@@ -19,6 +20,7 @@ _LARGEST_READ = 1 << 16
 _MOST_WEIGHTS = 64
 # An error that is made anew at every step matters from about this many steps.
 _LONG_SCAN = 64
+_NO_BRANCH = -1
 _FLOAT16 = np.finfo(np.float16)
 _PARTS = frozenset({"slice", "dynamic_slice", "split", "unstack"})
 
@@ -34,9 +36,18 @@ class Provenance(NamedTuple):
     # The value that this one is a rearrangement or a constant multiple of.
     view_of: Value | None = None
     # Identifies the latest product upstream; two values with different branches meet in a residual sum.
-    branch: int = -1
+    branch: int = _NO_BRANCH
     # A tangent in a custom derivative rule. JAX transposes the ops that read it.
     tangent: bool = False
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether no product comes before it. The graph cannot tell weights from input data."""
+        return self.branch == _NO_BRANCH
+
+    @property
+    def is_constant(self) -> bool:
+        return self.numbers is not None or self.form in FIXED_FORMS
 
 
 class Provenances(dict[Value, Provenance]):
@@ -50,9 +61,10 @@ def _of_constant(value: Constant) -> Provenance:
         return Provenance()
     if not value.shape:
         return _of_scalar(float(value.data), value.dtype) if value.castable else Provenance(form=Form.FIXED)
-    if not (value.castable and 0 < math.prod(value.shape) <= _LARGEST_READ):
+    data = value.numbers(_LARGEST_READ) if value.castable and value.size else None
+    if data is None:
         return Provenance()
-    numbers = np.unique(np.asarray(value.data, value.dtype).astype(np.float64))
+    numbers = np.unique(data.astype(np.float64))
     return Provenance(
         numbers=numbers, size=float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0.0))
     )
@@ -74,7 +86,9 @@ def find_provenances(graph: Graph, given: Mapping[Value, Provenance] | None = No
     _visit(
         graph,
         provenances,
-        itertools.count(max((provenance.branch for provenance in provenances.values()), default=-1) + 1),
+        itertools.count(
+            max((provenance.branch for provenance in provenances.values()), default=_NO_BRANCH) + 1
+        ),
     )
     return provenances
 
@@ -135,18 +149,18 @@ def _after(node: Node, provenances: Provenances, branches: Iterator[int]) -> Pro
         return Provenance(
             size=_product_size(node, operands), form=form, branch=next(branches), tangent=tangent
         )
-    if family.name == "layout" and len(operands) == 1:
+    if family is LAYOUT and len(operands) == 1:
         rounds = node.op == "convert_element_type" and node.outputs[0].dtype != node.inputs[0].dtype
         numbers, view_of = None if rounds else operands[0].numbers, None if node.op in _PARTS else views[0]
         return operands[0]._replace(numbers=numbers, form=form, view_of=view_of)
 
     branch = max(provenance.branch for provenance in operands)
-    constant = [provenance.numbers is not None or provenance.form in FIXED_FORMS for provenance in operands]
+    constant = [provenance.is_constant for provenance in operands]
     scales = node.op in ("mul", "div")
     view_of = None
     if scales and constant.count(False) == 1 and (node.op == "mul" or constant[1]):
         view_of = views[constant.index(False)]
-    named = branch < 0 and (scales or family.name in ("layout", "collectives"))
+    named = branch == _NO_BRANCH and (scales or family in (LAYOUT, COLLECTIVES))
     return Provenance(
         weights=_weights(node, provenances) if named else frozenset(),
         size=size_after(node, [provenance.size for provenance in operands], constant),

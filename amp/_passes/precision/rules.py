@@ -13,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph._compat import is_transposed
+from ...graph._index import Index
 from ...graph._ir import FLOAT32, HALF_TYPES, Decision, DType, Node, Value, dtypes_of
 from ...graph._op import OpCall
 from ...graph._products import asks_for_precision, contraction
 from ...lists import Policy, family_of
-from ...lists._lists import NUMERICAL_ROUTINES
+from ...lists._lists import MATMULS, NUMERICAL_ROUTINES
+from ..traits import is_product
 from .magnitudes import FIXED_FORMS, Form, too_large
-from .overrides import Overrides
+from .overrides import Ask, Overrides
 from .provenance import Provenance, Provenances
-from .uses import SHORTEST_CONTRACTION, Use, Uses, is_product, is_short
+from .uses import SHORTEST_CONTRACTION, Use, Uses, is_short
 
 _NEEDS_EXACT_OPERANDS = {
     Use.INDEX: "its result becomes an index or is rounded to a whole number",
@@ -38,7 +40,6 @@ _NEEDS_EXACT_RESULT = {
 _NEVER_STORED_IN_HALF = ~(Use.PRODUCT | Use.SCALED_DOWN)
 # A sum of this many terms near 16 overflows float16.
 _LONG_CONTRACTION = 4096
-_CAN_WIDEN = frozenset({"dot_general", "linear", "matmul", "attention"})
 POOLS = frozenset({"reduce_window_max", "max_pool2d"})
 _BROADCASTING = frozenset({"broadcast_in_dim", "broadcast_to", "tile", "max", "min", "clamp", "select_n"})
 
@@ -51,7 +52,7 @@ class Facts:
     overrides: Overrides
     provenances: Provenances
     uses: Uses
-    readers: dict[Value, list[Node | None]]  # None stands for the outputs of a graph.
+    index: Index
 
     @property
     def half(self) -> DType:
@@ -67,7 +68,7 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
     if not any(value.castable for value in (*node.inputs, *node.outputs)):
         return None
     family, override = family_of(node.op), facts.overrides.get(node.origin)
-    if override is not None and override.kind == "keep":
+    if override is not None and override.asks is Ask.KEEP:
         return as_traced(node, override.reason)
     if family.pinned:
         return as_traced(node, family.reason)
@@ -77,7 +78,7 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
         return _conversion(node, have[0], facts)
     if is_product(node):
         return _product(node, facts)
-    if override is not None and override.kind == "deny":
+    if override is not None and override.asks is Ask.DENY:
         return _computed_in(FLOAT32, node, override.reason)
     if override is not None:
         if any(_lost_in(facts.half, facts.provenances[node.inputs[i]]) for i in _data(node)):
@@ -91,8 +92,7 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
 
 def _data(node: Node) -> list[int]:
     """The positions of the operands whose dtype a decision sets."""
-    count = len(node.inputs) if node.call is None else node.call.data_count
-    return [i for i, value in enumerate(node.inputs[:count]) if value.castable]
+    return [i for i, value in enumerate(node.data_inputs) if value.castable]
 
 
 def _computed_in(dtype: DType, node: Node, reason: str) -> Decision:
@@ -120,7 +120,7 @@ def _lost_in(half: DType, provenance: Provenance) -> bool:
 def _conversion(node: Node, have: DType, facts: Facts) -> Decision:
     (operand,), (result,) = node.inputs, node.outputs
     # With several readers, the gradient is meant to be summed in fp32.
-    only_widens = result.dtype == FLOAT32 and len(facts.readers[result]) == 1
+    only_widens = result.dtype == FLOAT32 and facts.index.read_count(result) == 1
     if result.dtype == operand.dtype or only_widens:
         return Decision((have,), (have,), "a widening is left to the op that needs it")
     return Decision((have,), (result.dtype,), "the function's own conversion")
@@ -131,12 +131,12 @@ def _product(node: Node, facts: Facts) -> Decision:
     count = 2 if node.call is None else node.call.data_count
     if not all(value.castable for value in (*node.inputs[:count], *node.outputs)):
         return as_traced(node, "it has an integer, complex or float64 operand or result")
-    if override is not None and override.kind == "deny":
+    if override is not None and override.asks is Ask.DENY:
         return _computed_in(FLOAT32, node, override.reason)
 
     traced = set(dtypes_of(node.inputs[:count]))
     already_half = len(traced) == 1 and traced != {FLOAT32}
-    allowed = override is not None and "allow" in override.kind
+    allowed = Ask.ALLOW in facts.overrides.asks(node)
     if asks_for_precision(node) and not allowed:
         return as_traced(node, "it asks for its own precision, such as HIGHEST")
     danger = None if allowed or already_half else _danger(node, facts)
@@ -145,9 +145,9 @@ def _product(node: Node, facts: Facts) -> Decision:
 
     reason = family_of(node.op).reason if override is None else override.reason
     decision = _computed_in(traced.pop() if already_half else facts.half, node, reason)
-    if node.op not in _CAN_WIDEN or any(facts.provenances[value].tangent for value in node.inputs):
+    if family_of(node.op) is not MATMULS or any(facts.provenances[value].tangent for value in node.inputs):
         return decision
-    if override is not None and "wide" in override.kind:
+    if Ask.WIDE in facts.overrides.asks(node):
         return decision._replace(results=(FLOAT32,))
     why = _why_wide(node, facts)
     if already_half and node.outputs[0].dtype == FLOAT32:
@@ -186,7 +186,7 @@ def _is_inner_product(node: Node) -> bool:
 
 def _is_no_layer(one: Provenance, other: Provenance) -> bool:
     if one.form in FIXED_FORMS:
-        return other.branch >= 0 or other.form not in (Form.ANY, *FIXED_FORMS)
+        return not other.is_weight or other.form not in (Form.ANY, *FIXED_FORMS)
     return one.form is other.form is Form.WHOLE
 
 
@@ -211,8 +211,8 @@ def _why_wide(node: Node, facts: Facts) -> str | None:
     reason = next((reason for use, reason in _NEEDS_EXACT_RESULT.items() if use in uses), None)
     if node.op == "attention":  # An average of its values is no larger than they are.
         return reason
-    lhs, rhs = (facts.provenances[value] for value in node.inputs)
-    if reason is None and lhs.branch == rhs.branch >= 0:
+    lhs, rhs = (facts.provenances[value] for value in node.inputs[:2])
+    if reason is None and lhs.branch == rhs.branch and not lhs.is_weight:
         return "it sums squares, which grow with the length of the sum"
     if reason is None and facts.half == np.float16:
         if facts.provenances[result].size > 1:
@@ -225,7 +225,7 @@ def _why_wide(node: Node, facts: Facts) -> str | None:
 def _is_long_sum(node: Node, lhs: Provenance, rhs: Provenance) -> bool:
     """Weights and probabilities are scaled for the length of the sum; other operands are not."""
     terms = contraction(node)
-    unscaled = all(p.form is not Form.RATIO and (p.branch >= 0 or p.form is Form.WHOLE) for p in (lhs, rhs))
+    unscaled = all(p.form is not Form.RATIO and (not p.is_weight or p.form is Form.WHOLE) for p in (lhs, rhs))
     return unscaled and isinstance(terms, int) and terms >= _LONG_CONTRACTION
 
 
@@ -269,7 +269,7 @@ def _rounded_anyway(value: Value, half: DType, facts: Facts) -> bool:
             return _rounded_anyway(reader.outputs[0], half, facts)
         return is_product(reader) and _product(reader, facts).operands[reader.inputs.index(value)] == half
 
-    return all(reader is not None and rounds(reader) for reader in facts.readers[value])
+    return value not in facts.index.outputs and all(map(rounds, facts.index.readers[value]))
 
 
 def _infer(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:

@@ -8,11 +8,23 @@ from collections.abc import Callable, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from ...graph._ir import Graph, Node, Value, is_inexact
+from ...graph._index import Index
+from ...graph._ir import Node, Value
 from ...graph._products import contraction
-from ...graph._wiring import carries, entries, exits
+from ...graph._wiring import carries
 from ...lists import family_of
-from ...lists._lists import SEARCH_ROUTINES
+from ...lists._lists import (
+    ANGLES,
+    ARITHMETIC,
+    COMPARISONS,
+    EXPONENTIALS,
+    LAYOUT,
+    LINEAR_ALGEBRA,
+    RANKINGS,
+    SEARCH_ROUTINES,
+    SOFTMAX,
+)
+from ..traits import is_product
 from .magnitudes import Form
 from .provenance import Provenances
 
@@ -39,11 +51,11 @@ class Use(enum.Flag):
 Uses = defaultdict[Value, Use]
 
 _BY_FAMILY = {
-    "exponentials": Use.EXPONENT,
-    "softmax": Use.EXPONENT,
-    "rankings": Use.RANKING,
-    "angles": Use.ANGLE,
-    "linear algebra": Use.FACTORISATION,
+    EXPONENTIALS: Use.EXPONENT,
+    SOFTMAX: Use.EXPONENT,
+    RANKINGS: Use.RANKING,
+    ANGLES: Use.ANGLE,
+    LINEAR_ALGEBRA: Use.FACTORISATION,
 }
 _BY_OP = {
     **dict.fromkeys(("softmax_cross_entropy", "cumlogsumexp"), Use.EXPONENT),
@@ -52,10 +64,6 @@ _BY_OP = {
     **dict.fromkeys(("swap", "addupdate"), Use.OUTPUT),
     "fft": Use.NONE,
 }
-
-
-def is_product(node: Node) -> bool:
-    return family_of(node.op).list == "allow"
 
 
 def is_short(node: Node) -> bool:
@@ -81,17 +89,17 @@ def _is_clear_or_bias(node: Node) -> bool:
 
 
 def _is_clear_or_arithmetic(node: Node) -> bool:
-    return _is_clear(node) or family_of(node.op).name == "arithmetic"
+    return _is_clear(node) or family_of(node.op) is ARITHMETIC
 
 
 def _is_linear(provenances: Provenances, node: Node) -> bool:
     if node.op == "mul":  # An activation or a norm multiplies a value by a function of itself.
         return provenances[node.inputs[0]].branch != provenances[node.inputs[1]].branch
-    return family_of(node.op).name in ("layout", "arithmetic")
+    return family_of(node.op) in (LAYOUT, ARITHMETIC)
 
 
 def _is_monomial(node: Node) -> bool:
-    return family_of(node.op).name == "layout" or node.op in ("mul", "div", "square", "integer_pow")
+    return family_of(node.op) is LAYOUT or node.op in ("mul", "div", "square", "integer_pow")
 
 
 # The nodes through which a use of a result is also a use of the operands.
@@ -109,42 +117,28 @@ _PASSES_THROUGH: dict[Use, Callable[[Node], bool]] = {
 }
 
 
-def find_uses(graph: Graph, provenances: Provenances, of_outputs: Mapping[Value, Use]) -> Uses:
+def find_uses(index: Index, provenances: Provenances, of_outputs: Mapping[Value, Use]) -> Uses:
     """The uses of every value, across bodies and around loops, in one search for each kind of use."""
-    producers: dict[Value, Node] = {}
-    same_as: defaultdict[Value, list[Value]] = defaultdict(list)
     seeds: defaultdict[Use, list[Value]] = defaultdict(list)
     for value, use in of_outputs.items():
         seeds[use].append(value)
-    for node in graph.walk():
+    for node in index.positions:
         if node.bodies:
-            for earlier, later in (*entries(node), *exits(node), *carries(node)):
-                same_as[later].append(earlier)
             seeds[Use.CARRY | Use.LINEAR_CARRY].extend(value for value, _ in carries(node))
         else:
-            producers.update(dict.fromkeys(node.outputs, node))
             seeds[_direct_use(node, provenances)].extend(node.inputs)
 
     uses: Uses = defaultdict(lambda: Use.NONE)
-    for use, passes in (
-        _PASSES_THROUGH | {Use.LINEAR_CARRY: functools.partial(_is_linear, provenances)}
-    ).items():
-        pending = [value for kinds, values in seeds.items() if use in kinds for value in values]
-        seen: set[Value] = set()
-        while pending:
-            value = pending.pop()
-            if value in seen or not is_inexact(value):
-                continue
-            seen.add(value)
+    filters = _PASSES_THROUGH | {Use.LINEAR_CARRY: functools.partial(_is_linear, provenances)}
+    for use, passes in filters.items():
+        direct = (value for kinds, values in seeds.items() if use in kinds for value in values)
+        for value in index.upstream(direct, passes):
             uses[value] |= use
-            pending.extend(same_as.get(value, ()))
-            if value in producers and passes(producers[value]):
-                pending.extend(producers[value].inputs)
     return uses
 
 
 def _direct_use(node: Node, provenances: Provenances) -> Use:
-    use = _BY_OP.get(node.op, _BY_FAMILY.get(family_of(node.op).name, Use.NONE))
+    use = _BY_OP.get(node.op, _BY_FAMILY.get(family_of(node.op), Use.NONE))
     if is_product(node):
         use = Use.PRODUCT
     elif node.op == "convert_element_type" and jnp.issubdtype(node.outputs[0].dtype, jnp.integer):
@@ -155,7 +149,7 @@ def _direct_use(node: Node, provenances: Provenances) -> Use:
         use = Use.ANGLE
     elif node.op == "sub" and all(provenances[value].form is Form.SQUARE for value in node.inputs):
         use = Use.CANCELLATION
-    elif (node.op == "sub" or family_of(node.op).name == "comparisons") and _locates(node, provenances):
+    elif (node.op == "sub" or family_of(node.op) is COMPARISONS) and _locates(node, provenances):
         use |= Use.INDEX
     return use
 

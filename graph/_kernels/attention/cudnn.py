@@ -1,155 +1,211 @@
-"""Attention on one layout, as a formula and as cuDNN's fused kernel.
-
-    query [batch, queries, heads, size]      keep, offset [batch, heads, queries, keys], or 1 on any axis
-    key, value [batch, keys, key heads, size]
-
-The scores are `where(keep, scale * query . key, 0) + offset`, so `offset` holds both a bias and the fill
-values of masks. Fills must be at most `MASKED`.
-"""
+"""cuDNN's fused attention, which never stores the scores. It is reached through JAX's public wrapper."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ... import _compat
-from ..derivatives import accelerated
-from ..wide import multiply
+from ..._device import Device, default_device
+from ..._varied import gradients, of_varied, select
+from ..kernel import Call, Kernel
+from .formula import attend
+from .plan import Plan, arranged, masks
 
-# A score this low has no weight beside an ordinary one. BERT's masks use the value.
-MASKED = -1e4
-# The lowest bias that the kernel is given. It fits float16.
+# The lowest bias that cuDNN is given. It fits float16.
 _HIDDEN = -3e4
-# An fp32 offset beyond this starts to round the scores that are added to it.
+# An fp32 offset beyond this starts to round the scores that are added to it. cuDNN would not, so it would
+# differ from the original.
 _ABSORBING = 1e3
 
 
-class Sizes(NamedTuple):
-    queries: Any
-    keys: Any
-    head: Any
-    value_head: Any
+def _forward(plan: Plan, *operands: Array) -> list[Array]:
+    out, statistics = _over_leading_axes(_cudnn_forward, plan)(*_cudnn_operands(plan, *operands))
+    result = _result(plan, out)
+    if plan.biased:
+        result = lax.cond(_is_moderate(plan, operands), lambda: result, lambda: _by_formula(plan, *operands))
+    return [result, out, statistics]
 
 
-def attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    keep: Array | None,
-    offset: Array | None,
-    *,
-    biased: bool,
-    causal: bool,
-    scale: float,
-    cudnn: bool,
-    wide: bool,
-) -> Array:
-    """`biased` says that `offset` is not zero where scores are kept. `causal` comes with no other mask."""
-    formula = functools.partial(_formula, causal=causal, scale=scale)
-    if not cudnn:
-        return formula(query, key, value, keep, offset, wide=wide)
+def _backward(
+    plan: Plan,
+    wanted: Sequence[bool],
+    operands: Sequence[Array],
+    residuals: Sequence[Array],
+    cotangents: Sequence[Array],
+) -> list[Array]:
+    def by_cudnn() -> list[Array]:
+        prepare = of_varied(functools.partial(_cudnn_operands, plan), operands, wanted)
+        prepared, to_operands = jax.vjp(prepare, *select(operands, wanted))
+        (of_out,) = gradients(functools.partial(_result, plan), residuals[:1], [True], cotangents[0])
+        found = _over_leading_axes(_cudnn_backward, plan)(of_out, *residuals, *prepared)
+        no_gradient = [np.zeros(mask.shape, jax.dtypes.float0) for mask in prepared[len(found) :]]
+        return list(to_operands([*found, *no_gradient]))
 
-    def plain(q: Array, k: Array, v: Array, extra: Array | None = None) -> Array:
-        bias = extra if extra is None or biased else jnp.where(extra, 0, -np.inf)
-        return formula(q, k, v, None, bias)
+    def by_formula() -> list[Array]:
+        return gradients(functools.partial(_by_formula, plan), operands, wanted, cotangents[0])
 
-    kernel = accelerated(plain, functools.partial(_cudnn, causal=causal, scale=scale), stacks=True)
-    if offset is None:
-        result = kernel(query, key, value)
-    else:
-        # The kernel mishandles rows whose offsets are all huge, so each row's peak is moved to zero.
-        offset = jnp.broadcast_to(offset, (*offset.shape[:2], query.shape[1], key.shape[1]))
-        peak = lax.stop_gradient(offset.max(-1, keepdims=True))
-        if biased:
-            bias = jnp.maximum(offset - peak, _HIDDEN).astype(query.dtype)
-            result = lax.cond(
-                jnp.all(jnp.abs(peak) < _ABSORBING),
-                lambda: kernel(query, key, value, bias),
-                lambda: jax.checkpoint(formula)(query, key, value, keep, offset),
-            )
+    return lax.cond(_is_moderate(plan, operands), by_cudnn, by_formula) if plan.biased else by_cudnn()
+
+
+def _arranged_data(plan: Plan, operands: Sequence[Array]) -> list[Array]:
+    return [arranged(operands[i], plan.given[i], plan.wanted[i], plan.sizes) for i in range(3)]
+
+
+def _result(plan: Plan, out: Array) -> Array:
+    queries = plan.shape(plan.scores)[2]
+    result: Array = arranged(out[:, :queries], plan.wanted.result, plan.given.result, plan.sizes)
+    return result.astype(np.float32) if plan.wide else result
+
+
+def _by_formula(plan: Plan, *operands: Array) -> Array:
+    query, key, value = _arranged_data(plan, operands)
+    return _result(
+        plan, attend(query, key, value, *masks(plan, operands[3:]), causal=False, scale=plan.scale)
+    )
+
+
+def _offset_and_peak(plan: Plan, operands: Sequence[Array]) -> tuple[Array, Array]:
+    offset = masks(plan, operands[3:])[1]
+    offset = jnp.broadcast_to(offset, (*offset.shape[:2], *plan.shape(plan.scores)[2:]))
+    return offset, lax.stop_gradient(offset.max(-1, keepdims=True))
+
+
+def _is_moderate(plan: Plan, operands: Sequence[Array]) -> Array:
+    return jnp.all(jnp.abs(_offset_and_peak(plan, operands)[1]) < _ABSORBING)
+
+
+def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
+    """The query, key and value, then a bias or a boolean mask if one is needed."""
+    query, key, value = _arranged_data(plan, operands)
+    queries, keys, extra = query.shape[1], key.shape[1], []
+    if plan.edits:
+        # cuDNN mishandles rows whose offsets are all huge, so each row's peak is moved to zero.
+        offset, peak = _offset_and_peak(plan, operands)
+        if plan.biased:
+            extra = [jnp.maximum(offset - peak, _HIDDEN).astype(query.dtype)]
         else:
             # A row with nothing kept ignores its query: it is uniform, or NaN if the fill is infinite.
             by_query = peak.swapaxes(1, 2)
             blank = jnp.where(jnp.isfinite(by_query), 0, np.nan).astype(query.dtype)
-            result = kernel(jnp.where(by_query < 0, blank, query), key, value, offset == peak)
-    return result.astype(jnp.float32) if wide else result
+            query, extra = jnp.where(by_query < 0, blank, query), [offset == peak]
+    elif keys % 2 and not plan.causal:
+        extra = [jnp.ones((1, 1, queries, keys), bool)]
+    # JAX refuses the gradient of odd lengths. An added query sees every key, and an added key is hidden.
+    extra = [_even(_even(x, 2, x.dtype == bool), 3, 0 if x.dtype == bool else _HIDDEN) for x in extra]
+    return [*(_even(x, 1, 0) for x in (query, key, value)), *extra]
 
 
-def _formula(
-    query: Array,
-    key: Array,
-    value: Array,
-    keep: Array | None,
-    offset: Array | None,
-    *,
-    causal: bool,
-    scale: float,
-    wide: bool = False,
-) -> Array:
-    batch, queries, heads, size = query.shape
-    _, keys, key_heads, _ = key.shape
-    group = heads // key_heads
-    grouped = query.reshape(batch, queries, key_heads, group, size)
-    scores = multiply(functools.partial(jnp.einsum, "bqhgd,bkhd->bhgqk"), grouped, key, wide=True)
-    scores = scale * scores.reshape(batch, heads, queries, keys)
-    if causal:
-        scores = jnp.where(jnp.tri(queries, keys, dtype=bool)[None, None], scores, -np.inf)
-    if keep is not None:
-        scores = jnp.where(keep, scores, 0)
-    if offset is not None:
-        scores += offset.astype(scores.dtype)
-    weights = jax.nn.softmax(scores).astype(value.dtype).reshape(batch, key_heads, group, queries, keys)
-    mixed = multiply(functools.partial(jnp.einsum, "bhgqk,bkhd->bqhgd"), weights, value, wide=wide)
-    return mixed.reshape(batch, queries, heads, value.shape[-1])
+def _even(x: Array, axis: int, fill: float) -> Array:
+    zeros = [(0, size % 2 if d == axis else 0, 0) for d, size in enumerate(x.shape)]
+    return lax.pad(x, np.array(fill, x.dtype), zeros) if x.shape[axis] % 2 else x
 
 
-def _cudnn(query: Array, key: Array, value: Array, *extra: Array, causal: bool, scale: float) -> Array:
-    """Leading axes join the batch here, because JAX's own vmap rule fails on a broadcast mask."""
-    leading, queries, keys = query.shape[:-3], query.shape[-3], key.shape[-3]
-    if queries % 2 or keys % 2:  # JAX refuses the gradient of odd lengths.
-        if keys % 2 and not (causal or extra):
-            extra = (jnp.ones((1, 1, queries, keys), bool),)
-        arrays = (_even(x, -3, 0) for x in (query, key, value))
-        masks = (_even(_even(x, -2, x.dtype == bool), -1, 0 if x.dtype == bool else _HIDDEN) for x in extra)
-        return _cudnn(*arrays, *masks, causal=causal, scale=scale)[..., :queries, :, :]
+def _over_leading_axes(fn: Callable[..., list[Array]], plan: Plan) -> Callable[..., list[Array]]:
+    """`fn`, which under `vmap` gets more leading axes. JAX's own rule for cuDNN fails on a shared mask."""
+    stacked = jax.custom_batching.custom_vmap(lambda *operands: fn(plan, *operands))
+
+    @stacked.def_vmap
+    def _(size: int, batched: Sequence[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
+        pairs = zip(operands, batched, strict=True)
+        results = stacked(*(x if has_axis else lax.broadcast(x, (size,)) for x, has_axis in pairs))
+        return results, [True] * len(results)
+
+    return stacked
+
+
+def _vjp(plan: Plan, query: Array, *rest: Array) -> tuple[Array, Any]:
+    """cuDNN's output, with all leading axes joined into the batch, and JAX's pullback for the floats."""
+    leading, operands = query.shape[:-3], (query, *rest)
 
     def joined(x: Array) -> Array:
         return jnp.broadcast_to(x, (*leading, *x.shape[-3:])).reshape(-1, *x.shape[-3:])
 
-    named = {"mask" if x.dtype == bool else "bias": joined(x) if len(leading) > 1 else x for x in extra}
-    result = jax.nn.dot_product_attention(
-        *map(joined, (query, key, value)), **named, scale=scale, is_causal=causal, implementation="cudnn"
-    )  # type: ignore[call-overload]
-    return jnp.reshape(result, query.shape)
+    def run(q: Array, k: Array, v: Array, *extra: Array) -> Array:
+        named = {"mask" if x.dtype == bool else "bias": joined(x) if len(leading) > 1 else x for x in extra}
+        attention = _call_cudnn if _has_cudnn() else _emulate_cudnn
+        return attention(joined(q), joined(k), joined(v), **named, scale=plan.scale, is_causal=plan.causal)
+
+    floats = [x.dtype != bool for x in operands]
+    out, pullback = jax.vjp(of_varied(run, operands, floats), *select(operands, floats))
+    return out, pullback
 
 
-def _even(x: Array, axis: int, fill: float) -> Array:
-    extra = [(0, x.shape[axis] % 2 if d == x.ndim + axis else 0, 0) for d in range(x.ndim)]
-    return lax.pad(x, np.array(fill, x.dtype), extra)
+def _statistics(out: Array, pullback: Any) -> Array | None:
+    """Each row's logsumexp. JAX shows it in fp32 only among the residuals of its pullback."""
+    batch, queries, heads, _ = out.shape
+    leaves = (leaf for leaf in jax.tree.leaves(pullback) if isinstance(leaf, Array))
+    return next((x for x in leaves if x.shape == (batch, heads, queries) and x.dtype == np.float32), None)
 
 
-def why_not_cudnn(sizes: Sizes) -> str | None:
-    """What keeps half attention of these sizes from the kernel on the default device."""
-    if not all(isinstance(size, int) for size in sizes):
-        return "its sizes are symbolic"
-    if sizes.head % 8 or sizes.head != sizes.value_head:
-        return f"cuDNN needs one head size that is a multiple of 8, not {sizes.head} and {sizes.value_head}"
-    if min(sizes.queries, sizes.keys) < 2:
-        return "it has a single query or key"
-    if _compat.cuda_capability() < (8, 0):
-        return f"cuDNN needs an NVIDIA GPU from Ampere on, and this runs on {_compat.device_kind()}"
-    return _refusal(sizes.head)
+def _cudnn_forward(plan: Plan, query: Array, *rest: Array) -> list[Array]:
+    out, pullback = _vjp(plan, query, *rest)
+    statistics = _statistics(out, pullback)
+    if statistics is None:  # The emulation has none.
+        statistics = jnp.zeros_like(out[..., 0].mT, np.float32)
+    return [x.reshape(*query.shape[:-3], *x.shape[1:]) for x in (out, statistics)]
+
+
+def _cudnn_backward(plan: Plan, cotangent: Array, out: Array, statistics: Array, *operands: Array) -> Any:
+    """JAX offers cuDNN's backward kernel only as a pullback. So the forward call is traced again, and its
+    two results are swapped for the saved ones, which leaves it unread: the compiler drops it."""
+    again, pullback = _vjp(plan, *operands)
+    saved = {id(again): out, id(_statistics(again, pullback)): statistics}
+    pullback = jax.tree.map(lambda x: saved[id(x)].reshape(x.shape) if id(x) in saved else x, pullback)
+    return list(pullback(cotangent.reshape(again.shape)))
+
+
+def _call_cudnn(*arrays: Any, **options: Any) -> Array:
+    out: Array = jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
+    return out
+
+
+def _emulate_cudnn(*arrays: Any, **options: Any) -> Array:
+    """JAX cannot even trace cuDNN's call without a GPU, and a report for one must not need it."""
+    out: Array = jax.nn.dot_product_attention(*(x.astype(np.float32) for x in arrays), **options)
+    return out.astype(arrays[0].dtype)
+
+
+def _has_cudnn() -> bool:
+    return _jax_refuses(head=64) is None
 
 
 @functools.cache
-def _refusal(head: int) -> str | None:
+def _jax_refuses(head: int) -> str | None:
     """JAX knows the limits of the installed cuDNN, and tells them only by raising."""
     example = jax.ShapeDtypeStruct((1, 64, 1, head), jnp.bfloat16)
     try:
-        jax.eval_shape(lambda x: _cudnn(x, x, x, causal=False, scale=1.0), example)
+        jax.eval_shape(lambda x: _call_cudnn(x, x, x), example)
     except (NotImplementedError, RuntimeError) as error:
-        return f"cuDNN refuses it ({str(error).rstrip('.')})"
+        return str(error).rstrip(".")
     return None
+
+
+def _refuses(call: Call, device: Device) -> str | None:
+    plan = call.settings
+    (_, queries, _, head), (_, keys, _, value_head) = map(plan.shape, (plan.wanted.query, plan.wanted.value))
+    if head % 8 or head != value_head:
+        return f"cuDNN needs one head size that is a multiple of 8, not {head} and {value_head}"
+    if min(queries, keys) < 2:
+        return "it has a single query or key"
+    if device.capability < (8, 0):
+        return f"cuDNN needs an NVIDIA GPU from Ampere on, and this runs on {device.name}"
+    if head > (widest := 256 if device.capability >= (9, 0) else 128):
+        return f"cuDNN takes heads of at most {widest} on {device.name}, not {head}"
+    if device == default_device() and (refusal := _jax_refuses(head)):
+        return f"cuDNN refuses it ({refusal})"
+    return None
+
+
+def _mode(call: Call) -> str:
+    plan = call.settings
+    _, _, queries, keys = plan.shape(plan.scores)
+    mode = "with a mask operand" if plan.edits or keys % 2 else "with no mask"
+    mode = "in causal mode" if plan.causal else "with a bias operand" if plan.biased else mode
+    return mode + (", padded to even lengths" if queries % 2 or keys % 2 else "")
+
+
+CUDNN = Kernel("cuDNN", _mode, _forward, _backward, _refuses, runs_here=_has_cudnn)

@@ -1,0 +1,43 @@
+"""Recognising a gather that takes one label's score from each row."""
+
+import math
+
+import numpy as np
+
+from ...graph._ir import FLOAT32, Node, Value
+from ...graph._kernels.pick import Gather
+from .constants import Folded
+from .pattern import Context
+
+
+def one_per_row(node: Node, context: Context) -> Gather | None:
+    if node.op != "gather":
+        return None
+    (operand, indices), numbers = node.inputs, node.attrs["dimension_numbers"]
+    fixed = all(value.is_static and value.size for value in node.inputs)
+    if not (fixed and operand.dtype == FLOAT32 and math.prod(node.attrs["slice_sizes"]) == 1):
+        return None
+    # The operand axis that each axis of the indices runs along: a batch axis, or one indexed by an `arange`.
+    along = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
+    for axis, column in zip(numbers.start_index_map, _columns(indices, context), strict=False):
+        varying = [d for d, size in enumerate(column.shape) if size > 1]
+        counts = column.data is not None and np.array_equal(column.data.ravel(), range(operand.shape[axis]))
+        if counts and len(varying) == 1:
+            along.setdefault(varying[0], axis)
+    rows = [along.get(d, -1) for d, size in enumerate(indices.shape[:-1]) if size > 1]
+    classes = [axis for axis, size in enumerate(operand.shape) if size > 1 and axis not in rows]
+    if -1 in rows or rows != sorted(set(rows)) or len(classes) != 1:
+        return None
+    fill = node.attrs["fill_value"]
+    fill = math.nan if fill is None or np.isnan(fill) else float(fill)
+    return Gather(operand.shape, classes[0], numbers, node.attrs["mode"], fill, node.outputs[0].shape)
+
+
+def _columns(indices: Value, context: Context) -> list[Folded]:
+    """The index for each operand axis, as `x[i, j]` joins them."""
+    node = context.index.producers.get(indices)
+    if node is None or node.op != "concatenate" or len(node.inputs) != indices.shape[-1]:
+        return []
+    return (
+        list(map(context.constants, node.inputs)) if node.attrs["dimension"] == len(indices.shape) - 1 else []
+    )

@@ -1,0 +1,63 @@
+"""Recognising the statistics of a norm."""
+
+import math
+
+from ...graph._ir import Node, Value
+from ...lists._lists import VIEWS
+from .pattern import Context
+
+
+def squared(value: Value, context: Context) -> Value | None:
+    """What a value is the square of."""
+    node = context.index.producers.get(value)
+    if node is None:
+        return None
+    power = node.op == "square" or (node.op == "integer_pow" and node.attrs["y"] == 2)
+    return node.inputs[0] if power or (node.op == "mul" and node.inputs[0] is node.inputs[1]) else None
+
+
+def is_statistic(value: Value, context: Context) -> bool:
+    """Whether it is a sum, rescaled and reshaped."""
+    node = context.index.producers.get(value)
+    while node is not None and (node.op in ("div", "mul") or node.op in VIEWS):
+        node = context.index.producers.get(max(node.inputs, key=lambda operand: len(operand.shape)))
+    return node is not None and node.op == "reduce_sum"
+
+
+def means_of(total: Node, context: Context) -> tuple[set[Value], bool]:
+    """The values that hold the mean of what a `reduce_sum` sums, and whether the sum serves nothing else."""
+    count = math.prod(total.inputs[0].shape[axis] for axis in total.attrs["axes"])
+    means, only_averaged = set[Value](), True
+    pending = [(total.outputs[0], False)]
+    while pending:
+        value, is_mean = pending.pop()
+        if is_mean:
+            means.add(value)
+        elif value in context.index.outputs:
+            only_averaged = False
+        for reader in context.index.readers[value]:
+            if _only_adds_unit_axes(reader):
+                pending.append((reader.outputs[0], is_mean))
+            elif not is_mean and _divides(reader, value, count, context):
+                pending.append((reader.outputs[0], True))
+            elif not is_mean:
+                only_averaged = False
+    return means, only_averaged
+
+
+def _only_adds_unit_axes(node: Node) -> bool:
+    if node.op == "broadcast_in_dim":
+        in_order = list(node.attrs["broadcast_dimensions"]) == sorted(node.attrs["broadcast_dimensions"])
+    else:
+        in_order = node.op == "squeeze" or (node.op == "reshape" and not node.attrs["dimensions"])
+    return in_order and node.inputs[0].size == node.outputs[0].size
+
+
+def _divides(node: Node, value: Value, count: int, context: Context) -> bool:
+    if node.op not in ("div", "mul") or node.outputs[0].shape != value.shape:
+        return False
+    first = node.inputs[0] is value
+    number = context.constants(node.inputs[first]).scalar
+    if number is None:
+        return False
+    return first and number == count if node.op == "div" else math.isclose(number * count, 1, rel_tol=2**-23)

@@ -1,0 +1,65 @@
+"""What a matcher is given, and what it answers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ...graph._index import Index
+from ...graph._ir import Graph, Node, Value
+from ...graph._kernels.kernel import Kernel
+from ...lists import Policy
+from ..precision.overrides import Overrides
+from ..precision.provenance import Provenances, find_provenances
+from ..precision.uses import Uses, find_uses
+from .constants import Constants
+
+
+class Mismatch(Exception):
+    """The nodes look like the pattern, but are not it. The message says why, for the report."""
+
+
+class Context:
+    """What is known about the graph that is being searched. Each analysis runs on first use."""
+
+    def __init__(self, graph: Graph, policy: Policy, overrides: Overrides) -> None:
+        self.policy, self.overrides = policy, overrides
+        self.index = Index(graph)
+        self.constants = Constants(self.index)
+
+    @cached_property
+    def provenances(self) -> Provenances:
+        return find_provenances(self.index.graph)
+
+    @cached_property
+    def uses(self) -> Uses:
+        return find_uses(self.index, self.provenances, {})
+
+
+class Match(NamedTuple):
+    """The kernel computes `results` from `operands`. Whatever does so now becomes the body."""
+
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    settings: Hashable
+    # (kind, detail) of other fusions whose work this one does, for their rows.
+    includes: tuple[tuple[str, str], ...] = ()
+
+
+class Fusion(NamedTuple):
+    """A pattern, and the kernels that can compute it.
+
+    Args:
+        find: Called on every node. If something that looks like the pattern is there, it gives the nodes of
+            it; the report points at the first. It also runs before precisions are decided, to resolve a
+            selector that names the fusion, so it looks at neither casts nor half dtypes.
+        match: The roles in what `find` gave. It raises `Mismatch` if that cannot be fused.
+        kernels: In order of preference.
+        op: The name of the fused node, if that is not the fusion's kind. Either selects the pattern.
+        is_wanted: Whether to look for it under a policy.
+    """
+
+    find: Callable[[Node, Context], Sequence[Node] | None]
+    match: Callable[[Sequence[Node], Context], Match]
+    kernels: tuple[Kernel, ...]
+    op: str = ""
+    is_wanted: Callable[[Policy], bool] = lambda policy: policy.fuse

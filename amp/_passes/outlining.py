@@ -1,0 +1,114 @@
+"""Moving matched nodes into the body of one node, and back."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import networkx as nx
+
+from ..graph._index import Index
+from ..graph._ir import Constant, Decision, Fused, Graph, Input, Node, Origin, Value, dtypes_of
+from ..graph._kernels.kernel import Call
+from .matching.pattern import Fusion, Match
+from .traits import is_light, is_product
+
+
+class Cycle(Exception):
+    """No order can run the graph with this fused node in it."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+def matched_nodes(match: Match, index: Index) -> list[Node]:
+    """In order, all that computes the results from the operands, with the constants that it builds."""
+    found: set[Node] = set()
+    pending, operands = list(match.results), set(match.operands)
+    while pending:
+        value = pending.pop()
+        node = None if value in operands else index.producers.get(value)
+        if node is not None and node not in found and (is_light(node) or is_product(node)):
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=index.positions.__getitem__)
+
+
+def outlined(kind: str, origin: Origin, nodes: Sequence[Node], match: Match, fusion: Fusion) -> Node:
+    """The node that computes the match's results, with a copy of `nodes` as its body."""
+    known = {*match.operands, *(value for node in nodes for value in node.outputs)}
+    read = (value for node in nodes for value in node.inputs if value not in known)
+    # Such as a loop's constant mask, which the matcher has seen through and only the body reads.
+    others = dict.fromkeys(value for value in read if not (isinstance(value, Constant) and value.known))
+    inputs = (*match.operands, *others)
+    call = Call(match.settings, *(tuple(v.aval for v in side) for side in (match.operands, match.results)))
+    return Node(
+        fusion.op or kind,
+        inputs,
+        match.results,
+        origin=origin,
+        bodies=(_copied(inputs, nodes, match.results),),
+        decision=Decision(dtypes_of(inputs), dtypes_of(match.results), "its body decides"),
+        fused=Fused(kind, call, fusion.kernels, tuple(nodes), match.includes),
+    )
+
+
+def _copied(inputs: Sequence[Value], nodes: Iterable[Node], outputs: Sequence[Value]) -> Graph:
+    """With new values throughout, as a value may be assigned only once."""
+    own = tuple(Input(value.aval) for value in inputs)
+    new: dict[Value, Value] = dict(zip(inputs, own, strict=True))
+    copies = []
+    for node in nodes:
+        reads, made = tuple(new.get(v, v) for v in node.inputs), tuple(Value(v.aval) for v in node.outputs)
+        bodies = tuple(_copied(body.inputs, body.nodes, body.outputs) for body in node.bodies)
+        copies.append(replace(node, inputs=reads, outputs=made, bodies=bodies))
+        new.update(zip(node.outputs, made, strict=True))
+    return Graph(own, tuple(copies), tuple(new.get(value, value) for value in outputs))
+
+
+def substituted(graph: Graph, fused: Sequence[Node]) -> Graph:
+    """The graph with each fused node in place of the makers of its results. Raises `Cycle`."""
+    owners = {value: node for node in fused for value in node.outputs}
+    # These include products, which would not be taken for dead.
+    inside = {old for node in fused if node.fused for old in node.fused.matched if is_product(old)}
+    nodes = (next((owners[v] for v in node.outputs if v in owners), node) for node in graph.nodes)
+    kept = tuple(node for node in dict.fromkeys(nodes) if node not in inside)
+    return without_dead_nodes(replace(graph, nodes=_in_order(kept)))
+
+
+def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """A fusion with several results stands at its first, and may have to wait for a later operand."""
+    places = {value: i for i, node in enumerate(nodes) for value in node.outputs}
+    edges = [(places[value], i) for i, node in enumerate(nodes) for value in node.inputs if value in places]
+    if all(before < after for before, after in edges):
+        return tuple(nodes)
+    may_have_effects = (i for i, n in enumerate(nodes) if not (is_light(n) or is_product(n) or n.fused))
+    order: Any = nx.DiGraph([*edges, *itertools.pairwise(may_have_effects)])
+    order.add_nodes_from(range(len(nodes)))
+    try:
+        return tuple(nodes[i] for i in nx.lexicographical_topological_sort(order))
+    except nx.NetworkXUnfeasible:
+        # Only the edge into such a fusion can point backwards.
+        raise Cycle(next(nodes[after] for before, after in nx.find_cycle(order) if before >= after)) from None
+
+
+def restored(graph: Graph, fused: set[Node]) -> Graph:
+    """The graph with the nodes that these fusions had replaced."""
+    parts = (node.fused.matched if node in fused and node.fused else (node,) for node in graph.nodes)
+    # A matched node may also have stayed for another reader. It runs once, at the earlier place.
+    return replace(
+        graph, nodes=tuple({node.outputs or node: node for node in itertools.chain(*parts)}.values())
+    )
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Without the light nodes that nothing reads."""
+    reads = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not any(reads[value] for value in node.outputs) and is_light(node):
+            reads.subtract(node.inputs)
+        else:
+            kept.append(node)
+    return replace(graph, nodes=tuple(reversed(kept)))

@@ -1,0 +1,24 @@
+"""What kind of node this is, as every pass asks."""
+
+from ..graph._ir import CAST, Node
+from ..graph._recompute import CHEAP
+from ..lists import family_of
+
+
+def is_product(node: Node) -> bool:
+    """A matmul or a convolution. A fusion is none: its body holds its products."""
+    return node.fused is None and family_of(node.op).list == "allow"
+
+
+def is_light(node: Node) -> bool:
+    """Whether a node is known to hold neither a product nor an effect."""
+    if node.bodies:
+        only_wraps = node.fused is not None or node.op == "custom_jvp_call"
+        return only_wraps and all(map(is_light, node.bodies[0].nodes))
+    family = family_of(node.op)
+    return node.op in CHEAP or node.op == CAST or not (family.pinned or family.list == "allow")
+
+
+def is_enterable(node: Node) -> bool:
+    """Whether a pass may change its bodies. Those of a fusion or a derivative rule must stay as they are."""
+    return bool(node.bodies) and node.derivative is None and node.fused is None

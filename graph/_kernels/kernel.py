@@ -1,0 +1,74 @@
+"""A kernel as a record, and the one place that gives it derivatives and sharding."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from .._device import Device
+from .._sharding import varying_alike, with_result_sharding
+from .derivatives import with_derivatives
+
+
+class Call(NamedTuple):
+    """What a kernel is asked to compute. Operands and results are JAX's types for them."""
+
+    settings: Any  # Hashable. The matcher makes them, and the kernel gives them their meaning.
+    operands: tuple[Any, ...]
+    results: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One way to compute a fusion.
+
+    Args:
+        name: Shown in reports and dumps.
+        mode: `mode(call)` tells the user how this call runs.
+        forward: `forward(settings, *operands)` gives the results, followed by any residuals.
+        backward: `backward(settings, wanted, operands, residuals, cotangents)` gives the gradients of the
+            operands that are `wanted`. Without it, JAX differentiates `forward`.
+        refuses: `refuses(call, device)` gives the reason if the kernel would be wrong or slower there.
+        runs_here: False where this process lacks the hardware or library, and `forward` emulates it.
+        elementwise: XLA fuses it with its neighbours, so the backward pass may recompute it as it does them.
+        rounds_to: The dtype to which it rounds the operands of its products, if that is below half.
+    """
+
+    name: str
+    mode: Callable[[Call], str]
+    forward: Callable[..., Sequence[Array]]
+    backward: Callable[..., Sequence[Array]] | None = None
+    refuses: Callable[[Call, Device], str | None] = lambda call, device: None
+    runs_here: Callable[[], bool] = lambda: True
+    elementwise: bool = False
+    rounds_to: Any = None
+
+
+def launch(kernel: Kernel, call: Call, body: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
+    """`body(*operands)`, computed by `kernel`. Only the body reads any operands beyond the call's."""
+    count = len(call.operands)
+    axes = call.results[0].sharding.mesh.explicit_axes
+
+    def forward(*given: Any) -> list[Any]:
+        return list(_jitted(kernel.forward, 0)(call.settings, *given[:count]))
+
+    def backward(wanted: tuple[bool, ...], given: Sequence[Any], *rest: Sequence[Any]) -> list[Any]:
+        return list(_jitted(kernel.backward, 0, 1)(call.settings, wanted[:count], given[:count], *rest))
+
+    run = forward
+    if kernel.backward is not None:
+        operands = varying_alike(operands)
+        if axes:  # The kernel leaves sharding to the compiler, but the body's nodes still state theirs.
+            specs = tuple(jax.typeof(x).sharding.spec for x in operands)
+            body = jax.sharding.explicit_axes(body, axes=axes, in_sharding=specs)
+        run = with_derivatives(body, forward, backward, len(call.results))
+    return with_result_sharding(run, [aval.sharding for aval in call.results] if axes else None)(*operands)
+
+
+@functools.cache
+def _jitted(fn: Callable[..., Any], *static: int) -> Any:
+    """So that a model's identical layers are traced once."""
+    return jax.jit(fn, static_argnums=static)

@@ -1,0 +1,171 @@
+"""What holds for every fusion, over the spellings and near misses in `fusion_forms.py`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fusion_forms import TABLES, head, integer_loss
+from hopper import autocast, fused_nodes, rows, stand_ins_expected
+from mixed import TOLERANCE, compiled, distance, normal, with_gradient
+
+import amp
+from amp._passes import rewrite
+from amp.graph._device import device_named
+from amp.lists._lists import FUSIONS
+
+pytestmark = stand_ins_expected
+# Up to eight FP8 roundings of 3% to 5% each lie on the way to a gradient.
+TOLERANCES = {**TOLERANCE, "float8": 0.05 * 8**0.5}
+
+
+def first_spelling(kind):
+    return next(iter(TABLES[kind].spellings.values()))
+
+
+def mixed_for(kind, fn, **options):
+    return autocast(fn, **TABLES[kind].options, **options)
+
+
+def assert_agrees(transform, mixed, plain, *args, slack=1):
+    got, wanted = compiled(lambda *given: (transform(mixed)(*given), transform(plain)(*given)))(*args)
+    assert distance(got, wanted) < slack * TOLERANCES[mixed.policy.dtype]
+
+
+def test_every_kind_has_a_table():
+    assert tuple(TABLES) == FUSIONS
+
+
+@pytest.mark.parametrize(("kind", "name"), [(k, name) for k in TABLES for name in TABLES[k].spellings])
+def test_a_spelling_is_fused_and_agrees(kind, name):
+    fn, *args = TABLES[kind].spellings[name]
+    mixed = mixed_for(kind, fn)
+    (node,) = fused_nodes(mixed, kind, *args)
+    made, detail = rows(mixed, kind, *args)[0]
+    assert made and f"the {node.fused.kernel.name} kernel, " in detail
+    assert_agrees(with_gradient, mixed, fn, *args)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(k, name) for k in TABLES for name in TABLES[k].near_misses])
+def test_a_near_miss_is_left_alone_with_its_reason(kind, name):
+    (fn, *args), phrase = TABLES[kind].near_misses[name]
+    mixed = mixed_for(kind, fn)
+    assert not fused_nodes(mixed, kind, *args)
+    found = rows(mixed, kind, *args)
+    if phrase is None:
+        assert not found
+    else:
+        assert not any(made for made, _ in found) and phrase in found[0][1]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_rewritten_graph_is_not_rewritten_again(kind):
+    fn, *args = first_spelling(kind)
+    mixed = mixed_for(kind, fn, device="H100")
+    graph = mixed.graph(*args)
+    assert str(rewrite(graph, mixed.policy, device_named("H100")).after) == str(graph)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_the_user_can_switch_it_off_or_deny_it(kind):
+    fn, *args = first_spelling(kind)
+    (node,) = fused_nodes(mixed_for(kind, fn), kind, *args)
+    last = next(part.op for part in reversed(node.fused.matched) if part.primitive)
+    for mixed, phrase in (
+        (mixed_for(kind, fn, unfused=[kind]), f"unfused={kind!r}"),
+        (mixed_for(kind, fn, deny=[kind]), f"deny={kind!r}"),
+        (mixed_for(kind, fn, deny=[node.op]), f"deny={node.op!r}"),
+        (mixed_for(kind, fn, deny=[last]), f"deny={last!r}"),
+        (mixed_for(kind, amp.full_precision()(fn)), "full_precision"),
+    ):
+        assert not fused_nodes(mixed, kind, *args)
+        made, detail = rows(mixed, kind, *args)[0]
+        assert not made and phrase in detail
+    assert bool(rows(mixed_for(kind, fn, fuse=False), kind, *args)) == (kind == "float8")
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_function_with_its_own_derivative_is_left_alone(kind):
+    fn, *args = first_spelling(kind)
+    ruled = jax.custom_jvp(fn)
+    ruled.defjvp(lambda primals, tangents: jax.jvp(fn, primals, tangents))
+    made, detail = rows(mixed_for(kind, ruled), kind, *args)[0]
+    assert not made and "custom derivative" in detail
+
+
+def loss(fn):
+    return lambda *args: sum(jnp.sum(jnp.sin(x)) for x in jax.tree.leaves(fn(*args)))
+
+
+def forward_mode(fn):
+    return lambda w, *rest: jax.jvp(lambda w: fn(w, *rest), (w,), (jax.tree.map(jnp.cos, w),))
+
+
+def second_order(fn):
+    return jax.grad(lambda *args: sum(jnp.sum(g**2) for g in jax.tree.leaves(jax.grad(loss(fn))(*args))))
+
+
+def vmapped(fn):
+    def run(w, *rest):
+        stacked = jax.tree.map(lambda x: jnp.stack([x, -x], 1), w)
+        return jax.vmap(lambda w: with_gradient(fn)(w, *rest), 1)(stacked)
+
+    return run
+
+
+def in_a_loop(fn):
+    def looped(w, *rest):
+        return jax.lax.map(lambda _: jax.checkpoint(fn)(w, *rest), jnp.arange(2))
+
+    return with_gradient(looped)
+
+
+@pytest.mark.parametrize("transform", [forward_mode, second_order, vmapped, in_a_loop])
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_fusion_keeps_every_transformation(kind, transform):
+    """The reference has the same roundings, which a second derivative would magnify."""
+    fn, *args = first_spelling(kind)
+    assert_agrees(transform, mixed_for(kind, fn), mixed_for(kind, fn, unfused=[kind]), *args, slack=2)
+
+
+def test_a_fusion_does_not_swallow_a_part_in_full_precision():
+    def guarded(logits, labels):
+        picked = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+        return amp.full_precision()(jax.nn.logsumexp)(logits, -1) - picked
+
+    def norm(x, scale):
+        centred = x - x.mean(0)
+        with amp.full_precision():
+            scaled = centred * scale
+        return scaled + scale
+
+    for kind, (fn, *args) in {
+        "cross-entropy": head(guarded),
+        "norm": (norm, normal(0, 128, 8), normal(1, 8)),
+    }.items():
+        ((made, detail),) = rows(autocast(fn), kind, *args)
+        assert not made and "full_precision" in detail
+
+
+def test_a_refused_fusion_leaves_the_program_that_was_never_fused():
+    fn, *args = TABLES["attention"].spellings["causal by tril"]
+
+    def kept(mixed):
+        pullback = jax.eval_shape(lambda w: jax.vjp(lambda w: mixed(w, args[1]), w)[1], args[0])
+        return sorted((x.shape, str(x.dtype)) for x in jax.tree.leaves(pullback))
+
+    refused, unfused = autocast(fn, device="cpu"), autocast(fn, fuse=False)
+    assert kept(refused) == kept(unfused)
+    np.testing.assert_array_equal(compiled(refused)(*args), compiled(unfused)(*args))
+
+
+def test_effects_keep_their_order_when_a_fusion_waits_for_an_operand():
+    def noisy(logits, labels):
+        jax.debug.callback(lambda _: said.append("logits"), logits, ordered=True)
+        jax.debug.callback(lambda _: said.append("labels"), labels, ordered=True)
+        return integer_loss(logits, labels // 2)
+
+    said, (fn, *args) = [], head(noisy)
+    assert fused_nodes(autocast(fn), "cross-entropy", *args)
+    compiled(autocast(fn))(*args)
+    jax.effects_barrier()
+    assert said == ["logits", "labels"]

@@ -1,0 +1,259 @@
+"""For each kind of fusion, the spellings that must fire and the near misses that must not.
+
+A case is a function and its arguments, of which the first is differentiated. A near miss adds a phrase of its
+row's reason, or None if it must have no row at all.
+"""
+
+from typing import Any, NamedTuple
+
+import attention_forms
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from mixed import normal
+
+from amp.graph import ops
+
+
+class Table(NamedTuple):
+    spellings: dict[str, tuple[Any, ...]]
+    near_misses: dict[str, tuple[Any, ...]]
+    options: Any = {"dtype": "float16"}  # noqa: RUF012
+
+
+def routed(mix):
+    def fn(w, x):
+        gates = jax.nn.softmax(x @ w[0])
+        return mix(gates, jnp.einsum("td,edf->tef", x, w[1])) @ w[1][0]
+
+    return fn, (normal(0, 16, 8), normal(1, 8, 16, 16, scale=0.2)), normal(2, 32, 16)
+
+
+def top_two(gates, experts):
+    best, chosen = lax.top_k(gates, 2)
+    return jnp.einsum("tk,tkf->tf", best, jnp.take_along_axis(experts, chosen[..., None], 1))
+
+
+ATTENTION = Table(
+    {name: (form, *attention_forms.arguments()) for name, (form, _) in attention_forms.FORMS.items()},
+    {
+        name: ((form, *attention_forms.arguments()), phrase)
+        for name, (form, phrase) in attention_forms.NEAR_MISSES.items()
+    }
+    | {
+        "heads of 12": ((attention_forms.spelled(), *attention_forms.arguments(size=12)), "multiple of 8"),
+        "heads of 264": ((attention_forms.spelled(), *attention_forms.arguments(size=264)), "at most"),
+        "four keys": ((attention_forms.spelled(), *attention_forms.arguments(4)), "gains nothing in half"),
+        "a router over all experts": (routed(lambda g, e: jnp.einsum("te,tef->tf", g, e)), None),
+        "a router that multiplies": (routed(lambda g, e: (g[..., None] * e).sum(1)), None),
+        "a router of the top two": (routed(top_two), None),
+    },
+)
+
+ROWS, WIDTH, CLASSES = (4, 16), 64, 1031
+integer_loss = optax.softmax_cross_entropy_with_integer_labels
+
+
+def head(loss, classes=CLASSES):
+    weights = (normal(0, *ROWS, WIDTH), normal(1, WIDTH, classes, scale=0.2) + 0.3, normal(2, classes))
+    labels = np.random.default_rng(3).integers(0, classes, ROWS, np.int32)
+    return lambda w, labels: loss(w[0] @ w[1] + w[2], labels), weights, labels
+
+
+def small_head(loss):
+    return head(loss, classes=40)
+
+
+def taken(x, labels):
+    return jnp.take_along_axis(x, labels[..., None], -1)[..., 0]
+
+
+def by_arange(logits, labels):
+    flat = jax.nn.log_softmax(logits.reshape(-1, logits.shape[-1]))
+    return -flat[jnp.arange(len(flat)), labels.ravel()]
+
+
+def by_hand(logits, labels):
+    peak = logits.max(-1)
+    return peak + jnp.log(jnp.exp(logits - peak[..., None]).sum(-1)) - taken(logits, labels)
+
+
+def with_accuracy(logits, labels):
+    right = jnp.mean(logits.argmax(-1) == labels)
+    return integer_loss(logits, labels) + 1e-3 * right
+
+
+def shifted(logits, labels):
+    return integer_loss(logits[:, :-1], labels[:, 1:])
+
+
+def one_hot(logits, labels):
+    return jax.nn.one_hot(labels, logits.shape[-1])
+
+
+CROSS_ENTROPY = Table(
+    {
+        "optax": head(integer_loss),
+        "ours": head(
+            lambda x, y: ops.softmax_cross_entropy(x, jnp.where(y < 99, -100, y), ignore_index=-100)
+        ),
+        "log_softmax": head(lambda x, y: -taken(jax.nn.log_softmax(x), y)),
+        "arange": head(by_arange),
+        "by hand": head(by_hand),
+        "z-loss": head(lambda x, y: -taken(x, y) + (z := jax.nn.logsumexp(x, -1)) + 0.01 * z**2),
+        "z-loss first": head(lambda x, y: 0.01 * (z := jax.nn.logsumexp(x, -1)) ** 2 + z - taken(x, y)),
+        "vmapped": head(jax.vmap(jax.vmap(lambda x, y: -jax.nn.log_softmax(x)[y]))),
+        "with accuracy": head(with_accuracy),
+        "with the logits": head(lambda x, y: (integer_loss(x, y), x)),
+        "with the log-probabilities": head(lambda x, y: (taken(p := jax.nn.log_softmax(x), y), p)),
+    },
+    {
+        "shifted": (small_head(shifted), "slice makes its logits"),
+        "temperature": (small_head(lambda x, y: integer_loss(x / 2, y)), "div makes its logits"),
+        "one-hot": (small_head(lambda x, y: optax.softmax_cross_entropy(x, one_hot(x, y))), "one-hot"),
+        "one-hot, ours": (small_head(lambda x, y: ops.softmax_cross_entropy(x, one_hot(x, y))), "one-hot"),
+        "one-hot logits": (
+            small_head(lambda x, y: jax.nn.logsumexp(x, -1) - (x * one_hot(x, y)).sum(-1)),
+            "one-hot",
+        ),
+        "negated first": (small_head(lambda x, y: taken(-jax.nn.log_softmax(x), y)), "neg lies between"),
+        "of probabilities": (small_head(lambda x, y: jnp.log(taken(jax.nn.softmax(x), y))), "logarithm"),
+        "over tokens": (small_head(lambda x, y: taken(jax.nn.log_softmax(x, 1), y)), "last axis"),
+        "own labels": (small_head(lambda x, y: integer_loss(x, x.argmax(-1))), "from one of its results"),
+        "no matmul": ((integer_loss, normal(0, 8, 10), np.arange(8)), "not from a matmul"),
+        "entropy": (small_head(lambda x, y: (jnp.exp(p := jax.nn.log_softmax(x)) * p).sum(-1)), None),
+        "log-probabilities alone": (small_head(lambda x, y: jax.nn.log_softmax(x)), None),
+    },
+)
+
+PICK = Table(
+    {
+        "shifted": small_head(shifted),
+        "temperature": small_head(lambda x, y: integer_loss(x / 2, y)),
+        "over tokens": small_head(lambda x, y: x.mean(-1) - taken(jax.nn.log_softmax(x, 1), y)),
+    },
+    {
+        name: (small_head(loss), None)
+        for name, loss in {
+            "rows reversed": lambda x, y: jax.nn.log_softmax(x[0])[jnp.arange(16)[::-1], y[0]],
+            "two labels a row": lambda x, y: jnp.take_along_axis(
+                jax.nn.log_softmax(x), jnp.stack([y, y // 2], -1), -1
+            ),
+            "columns": lambda x, y: jax.nn.log_softmax(x)[..., y[0]],
+            "fused whole": integer_loss,
+        }.items()
+    },
+)
+
+
+def matmul(rows, terms, columns, **options):
+    weights = normal(0, rows, terms), normal(1, terms, columns, scale=0.05)
+    return lambda w: jnp.tanh(jnp.matmul(*w, **options)), weights
+
+
+PADDING = Table(
+    {"odd terms": matmul(64, 515, 128), "odd columns": matmul(64, 128, 515)},
+    {
+        "odd rows": (matmul(515, 128, 64), None),
+        "aligned": (matmul(64, 520, 128), None),
+        "short": (matmul(512, 99, 99), None),
+        "fp32": (matmul(64, 515, 128, precision="highest"), "its own precision"),
+    },
+)
+
+
+def two_layers(rows, width, product=jnp.matmul):
+    weights = normal(0, width, width, scale=0.2), normal(1, width, 8, scale=0.2)
+    return lambda w, x: jnp.tanh(product(x, w[0])) @ w[1], weights, normal(2, rows, width)
+
+
+FLOAT8 = Table(
+    {
+        "matmul": two_layers(32, 32),
+        "ours": two_layers(32, 32, ops.linear),
+        "weight first": two_layers(32, 32, lambda x, w: (w @ x.T).T),
+    },
+    {
+        "small": (two_layers(32, 16), "too small"),
+        "unaligned": (two_layers(40, 40), "not aligned"),
+        "fp32": (two_layers(32, 32, lambda x, w: jnp.matmul(x, w, precision="highest")), "own precision"),
+    },
+    {"dtype": "float8", "float8_min_size": 32},
+)
+
+
+def standardised(variance, rows=5000):
+    """Far from zero, where E[x^2] - E[x]^2 would cancel."""
+
+    def fn(w, x):
+        h = x @ w + 300
+        return (h - h.mean(0)) * lax.rsqrt(variance(h))
+
+    return fn, normal(0, 16, 8), normal(1, rows, 16)
+
+
+VARIANCE = Table(
+    {
+        "var": standardised(lambda h: h.var(0)),
+        "power": standardised(lambda h: ((h - h.mean(0)) ** 2).mean(0)),
+        "product": standardised(lambda h: ((d := h - h.sum(0) * (1 / len(h))) * d).mean(0)),
+    },
+    {
+        "another centre": (standardised(lambda h: ((h - 0.99 * h.mean(0)) ** 2).mean(0)), "plain mean"),
+        "few terms": (standardised(lambda h: h.var(0), rows=32), "32 terms"),
+        "mean of another axis": (standardised(lambda h: ((h - h.mean(1)[:, None]) ** 2).mean(0)), None),
+        "fourth power": (standardised(lambda h: ((h - h.mean(0)) ** 4).mean(0)), None),
+    },
+)
+
+
+def normed(steps, axis=0):
+    def fn(w, x):
+        h = x @ w[0] + 30
+        centred = h - h.mean(axis, keepdims=True)
+        return jnp.tanh(steps(centred, lax.rsqrt(h.var(axis, keepdims=True) + 1e-5), w[1], w[2]))
+
+    return fn, (normal(0, 16, 64), 1 + normal(1, 64, scale=0.1), normal(2, 64)), normal(3, 128, 16)
+
+
+NORM = Table(
+    {
+        "scale and bias": normed(lambda d, r, scale, bias: d * r * scale + bias),
+        "divided": normed(lambda d, r, scale, bias: bias + scale * (d / (1 / r))),
+        "bias before the scale": normed(lambda d, r, scale, bias: (d * r + bias) * scale),
+        "scales joined": normed(lambda d, r, scale, bias: d * (r * scale) + bias),
+    },
+    {
+        "a layer norm": (normed(lambda d, r, scale, bias: d * r * scale + bias, axis=1), None),
+        "one step": (normed(lambda d, r, scale, bias: d * r), None),
+        "the divisor": (normed(lambda d, r, scale, bias: scale / (d + 50) + bias), None),
+    },
+)
+
+
+def pooled(window, **options):
+    """The data is full of ties, whose gradient must go where JAX sends it."""
+
+    def fn(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, window, window), (1, 2, 2), "SAME", **options)
+
+    return fn, np.round(normal(0, 2, 9, 8))
+
+
+POOLING = Table(
+    {"3 x 3": pooled(3), "2 x 2": pooled(2)},
+    {"5 x 5": (pooled(5), "25 elements"), "dilated": (pooled(2, window_dilation=(1, 2, 2)), "dilated")},
+)
+
+TABLES = {
+    "attention": ATTENTION,
+    "float8": FLOAT8,
+    "cross-entropy": CROSS_ENTROPY,
+    "padding": PADDING,
+    "pick": PICK,
+    "variance": VARIANCE,
+    "norm": NORM,
+    "pooling": POOLING,
+}

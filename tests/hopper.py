@@ -1,0 +1,21 @@
+"""Kernels for a recent NVIDIA GPU. Without one, plain JAX stands in for its libraries; the rest runs."""
+
+import functools
+
+import pytest
+
+import amp
+from amp.graph._device import default_device
+
+ON_GPU = default_device().capability >= (8, 0)
+autocast = functools.partial(amp.autocast, device=None if ON_GPU else "H100")
+stand_ins_expected = pytest.mark.filterwarnings(r"ignore:The \w+ kernel was chosen for H100")
+
+
+def rows(mixed, kind, *args):
+    """(made, detail) for one kind of fusion."""
+    return [(made, detail) for found, made, detail in mixed.report(*args).fusions if found == kind]
+
+
+def fused_nodes(mixed, kind, *args):
+    return [node for node in mixed.graph(*args).walk() if node.fused and node.fused.kind == kind]
