@@ -1,0 +1,121 @@
+"""Time steps in turns, and break a step down by kernel. Nothing here knows the workloads."""
+
+import math
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+Action = Callable[[], Any]
+
+# Compiler options for a program whose speed does not matter. Most of a compilation is the search for kernels.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+PROFILED_STEPS = 3
+
+
+class Kernel(NamedTuple):
+    name: str
+    ms: float
+    calls: float
+    origin: str = (
+        ""  # The op that it was compiled from, if it was generated. Equal kernels share the first one.
+    )
+
+
+def _seconds(step: Action, wait: Action, steps: int) -> float:
+    began = time.perf_counter()
+    for _ in range(steps):
+        step()
+    wait()
+    return (time.perf_counter() - began) / steps
+
+
+def turn(step: Action, wait: Action, seconds: float) -> float:
+    """Milliseconds a step, over about `seconds`. `step` queues work, and `wait` returns once it is done.
+
+    Half as long again goes untimed first: memory is claimed then, and the clocks settle under the load.
+    """
+    began = time.perf_counter()
+    _seconds(step, wait, 1)
+    estimate = _seconds(step, wait, 1)
+    if (left := seconds / 2 - (time.perf_counter() - began)) > 0:
+        _seconds(step, wait, math.ceil(left / estimate))
+    return 1000 * _seconds(step, wait, max(2, round(seconds / estimate)))
+
+
+def alternate(
+    turns: Mapping[str, Callable[[], float]], rounds: int, failed: Callable[[str, Exception], None]
+) -> dict[str, list[float]]:
+    """Each one's times. They take turns, so that a drift in the device's speed falls on all alike.
+
+    One that raises is passed to `failed` and left out.
+    """
+    times: dict[str, list[float]] = {label: [] for label in turns}
+    for _ in range(rounds):
+        for label in list(times):
+            try:
+                times[label].append(turns[label]())
+            except Exception as error:
+                del times[label]
+                failed(label, error)
+    return times
+
+
+def summary(times: list[float]) -> tuple[float, float]:
+    """The median, and the spread: half the distance from the fastest to the slowest."""
+    return statistics.median(times), (max(times) - min(times)) / 2
+
+
+def totals(events: Iterable[Kernel], steps: int) -> list[Kernel]:
+    """Sums by name for one step, the slowest first."""
+    by_name: dict[str, list[Kernel]] = {}
+    for event in events:
+        by_name.setdefault(event.name, []).append(event)
+    kernels = (
+        Kernel(name, sum(e.ms for e in same) / steps, sum(e.calls for e in same) / steps, same[0].origin)
+        for name, same in by_name.items()
+    )
+    return sorted(kernels, key=lambda kernel: -kernel.ms)
+
+
+def _kernel_name(name: str) -> str:
+    return re.sub(r"[.-]", "_", name)
+
+
+def _origins(hlo: str) -> dict[str, str]:
+    """A generated kernel is named after its instruction, which names the op that it came from."""
+    found = re.findall(r'%(\S+) = [^\n]*?op_name="([^"]*)"', hlo)
+    return {_kernel_name(instruction): origin for instruction, origin in found}
+
+
+def _device_events(profile: Any) -> Iterator[Any]:
+    on_gpu = [plane for plane in profile.planes if plane.name.startswith("/device:GPU")]
+    for line in (line for plane in on_gpu or profile.planes for line in plane.lines):
+        if not on_gpu:
+            yield from (event for event in line.events if "hlo_op" in dict(event.stats))
+        elif line.name.startswith("Stream"):  # The other lines repeat the streams' work under other names.
+            yield from line.events
+
+
+def kernels(step: Action, wait: Action, hlo: str = "") -> list[Kernel]:
+    """The device's time in one JAX step, by kernel. `hlo` is the compiled text, for the kernels' origins.
+
+    A short profile runs at higher clocks than a turn does.
+    """
+    _seconds(step, wait, 1)
+    options, origins = jax.profiler.ProfileOptions(), _origins(hlo)
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            _seconds(step, wait, PROFILED_STEPS)
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    events = (
+        Kernel(event.name, event.duration_ns / 1e6, 1, origins.get(_kernel_name(event.name), ""))
+        for event in _device_events(profile)
+    )
+    return totals(events, PROFILED_STEPS)
