@@ -1,4 +1,4 @@
-"""The networks. Each is written once, against a `kit` of layers that every contender supplies.
+"""The textbook networks. Each is written once, against a `kit` of layers that every contender supplies.
 
 Weights are one flat dict of fp32 NumPy arrays, so all contenders start from the same numbers.
 Images are NCHW and kernels OIHW; each compiler picks its own layout.
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import plain
 
 Params = dict[str, Any]
 
 # bf16 rounds by 2^-8. Through smooth layers the gradient's error is a few times that. A ReLU also flips
 # that share of its units, which makes the error a few times its square root, whoever does the rounding.
-_SMOOTH, _KINKED = 0.05, 0.15
+SMOOTH, KINKED = 0.05, 0.15
 
 
 class Weights(dict[str, Any]):
@@ -47,6 +48,16 @@ class Workload(NamedTuple):
     classes: int
     optimizer: str  # "adamw" or "sgd"
     tolerance: float  # For the relative error of the whole gradient, against fp32.
+
+    def written(self, kit: Any = plain) -> Callable[..., Any]:
+        return lambda params, inputs, labels: self.loss(kit, params, inputs, labels)
+
+    def reference(self) -> Callable[..., Any]:
+        return self.written()
+
+    def initializer(self) -> Callable[[], Params]:
+        params = self.params()
+        return lambda: jax.device_put(params)
 
     def params(self, seed: int | None = 0) -> Params:
         self.define(weights := Weights(seed))
@@ -98,7 +109,7 @@ def gpt(depth: int, width: int, heads: int, vocabulary: int, batch: int, length:
                 weights.dense(f"{block}/{part}/out", gathered * width, width)
 
     tokens = jax.ShapeDtypeStruct((batch, length), np.int32)
-    return Workload(loss, define, tokens, tokens, vocabulary, "adamw", _SMOOTH)
+    return Workload(loss, define, tokens, tokens, vocabulary, "adamw", SMOOTH)
 
 
 def _images(batch: int, size: int, *label_shape: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
@@ -146,7 +157,7 @@ def resnet(stages: tuple[int, ...], width: int, batch: int, size: int, classes: 
             inputs = 4 * middle
         weights.dense("head", inputs, classes)
 
-    return Workload(loss, define, *_images(batch, size), classes, "sgd", _KINKED)
+    return Workload(loss, define, *_images(batch, size), classes, "sgd", KINKED)
 
 
 def unet(widths: tuple[int, ...], batch: int, size: int, classes: int = 8) -> Workload:
@@ -185,7 +196,7 @@ def unet(widths: tuple[int, ...], batch: int, size: int, classes: int = 8) -> Wo
                 block(f"up{level}", 2 * width, width)
         weights.conv("head", widths[0], classes, 1)
 
-    return Workload(loss, define, *_images(batch, size, size, size), classes, "sgd", _KINKED)
+    return Workload(loss, define, *_images(batch, size, size, size), classes, "sgd", KINKED)
 
 
 WORKLOADS = {
