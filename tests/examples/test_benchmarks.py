@@ -1,8 +1,15 @@
+import functools
 import importlib
 import json
+import math
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+
+import amp
 
 FOLDER = Path(__file__).parents[2] / "examples" / "benchmarks"
 
@@ -10,25 +17,151 @@ FOLDER = Path(__file__).parents[2] / "examples" / "benchmarks"
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
+    # The script sets these where they are unset, and they must not outlive the test.
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.1")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "default")
     return importlib.import_module("run")
 
 
-@pytest.mark.parametrize(("workload", "contender"), [("gpt2", "O2-fp16"), ("unet", "ops-O1-fp16")])
-def test_a_contender_is_checked_and_timed(run, tmp_path, workload, contender):
-    assert run.main([workload, "--tiny", "--only", contender, "--json", str(tmp_path / "out.json")]) == 0
-    reference, row = json.loads((tmp_path / "out.json").read_text())[workload]
-    assert (reference["contender"], row["contender"]) == ("fp32", contender)
-    assert row["ms"] > 0 and 0 < row["gradient error"] < 0.05
+@pytest.fixture
+def rows(run, tmp_path):
+    def measured(workload, *options, status=0):
+        assert run.main([workload, "--tiny", "--json", str(tmp_path / "out.json"), *options]) == status
+        return {row["contender"]: row for row in json.loads((tmp_path / "out.json").read_text())[workload]}
+
+    return measured
 
 
-def test_a_wrong_contender_is_not_timed(run, monkeypatch, capsys):
-    def doubled(workload):
-        return lambda *args: 2 * workload.loss(run.plain, *args)
+@pytest.fixture
+def cudnn_anywhere(run, monkeypatch):
+    """The peers' code for cuDNN, on XLA's attention."""
+    attention = jax.nn.dot_product_attention
 
-    monkeypatch.setitem(run.JAX_CONTENDERS, "O1", run.Contender(doubled))
-    assert run.main(["resnet50", "--tiny", "--only", "O1"]) == 1
+    def on_xla(*args, implementation=None, **options):
+        return attention(*args, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_xla)
+    monkeypatch.setattr(run.contenders, "has_cudnn", lambda: True)
+
+
+def random_params(workload):
+    """Large enough for attention to matter, and nothing to compile."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), workload.shapes()[0])
+
+
+def test_a_scaled_contender_is_checked_and_timed(rows):
+    found = rows("unet", "--only", "unet:ops-O1-fp16", "gpt2:O2", "--rounds", "3")
+    assert list(found) == ["fp32", "ops-O1-fp16"]
+    assert 0 < found["ops-O1-fp16"]["gradient error"] < 0.05
+    for row in found.values():
+        fastest, middle, slowest = sorted(row["turns"])
+        assert fastest > 0 and (row["ms"], row["spread"]) == (middle, (slowest - fastest) / 2)
+
+
+def test_dropout_is_checked_against_an_untimed_reference_and_profiled(rows, capsys):
+    found = rows("bert", "--only", "O2", "--untimed-fp32", "--kernels")
+    assert found["fp32"]["ms"] is None and found["fp32"]["failure"] is None
+    assert 0 < found["O2"]["gradient error"] < 0.02  # So the masks are the same.
+    times = [kernel["ms"] for kernel in found["O2"]["kernels"]]
+    assert times == sorted(times, reverse=True) and times[0] > 0
+    assert any("block0" in kernel["origin"] for kernel in found["O2"]["kernels"])
+    assert "ms in kernels" in capsys.readouterr().out
+
+
+def test_wrong_and_broken_contenders_are_reported_and_the_rest_timed(run, rows, monkeypatch, capsys):
+    def steeper(workload):  # The right loss, with twice its gradient.
+        return lambda *args: 2 * (loss := workload.written()(*args)) - jax.lax.stop_gradient(loss)
+
+    monkeypatch.setitem(run.contenders.TRAINING, "O1", run.contenders.Contender(steeper))
+    monkeypatch.setitem(run.contenders.TRAINING, "O2", run.contenders.Contender(lambda workload: 1 / 0))
+    found = rows("gpt2", "--only", "O1", "O2", status=1)
+    assert found["O1"]["ms"] is None and found["O1"]["gradient error"] == pytest.approx(1, abs=0.01)
+    assert found["O2"]["ms"] is None and "ZeroDivisionError" in found["O2"]["failure"]
+    assert found["fp32"]["ms"] > 0
     assert "failed check" in capsys.readouterr().out
+
+
+def test_decoding_is_checked_and_timed(rows, cudnn_anywhere):
+    found = rows("decode-loop", "--only", "O2", "flax-cudnn", "--untimed-fp32")
+    assert all(row["ms"] > 0 for row in found.values())
+    assert 0 < found["O2"]["logit error"] < 0.02 and 0 < found["flax-cudnn"]["logit error"] < 0.02
+
+
+def test_pytorch_has_the_gradient_of_the_textbook_model(rows):
+    pytest.importorskip("torch")
+    row = rows("gpt2", "--only", "torch")["torch"]
+    assert row["ms"] > 0 and 0 < row["gradient error"] < 0.02
+
+
+def test_decoding_chooses_what_the_whole_model_predicts(run):
+    workload = run.catalogue.load("decode-call", tiny=True)
+    params, (_, caches, text, _) = random_params(workload), workload.shapes()
+    caches = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), caches)
+    text = np.full(text.shape, -1, np.int32)
+    text[:, :2] = prompt = [[5, 6], [7, 8]]
+    advance = jax.jit(workload.written())
+    for position in range(workload.capacity):
+        caches, text, _ = advance(params, caches, text, position)
+    text = np.asarray(text)
+    logits, _ = jax.jit(workload.trained.model.apply)({"params": params}, text, np.ones_like(text))
+    np.testing.assert_array_equal(text[:, :2], prompt)
+    np.testing.assert_array_equal(text[:, 2:], np.argmax(np.asarray(logits), -1)[:, 1:-1])
+
+
+@pytest.mark.parametrize("name", ["moe", "vit"])
+def test_the_peers_shortcuts_for_cudnn_keep_the_loss(run, cudnn_anywhere, name):
+    workload = run.catalogue.load(name, tiny=True)
+    args = random_params(workload), *workload.batch()
+    plain, short = (jax.jit(workload.written(cudnn=cudnn))(*args) for cudnn in (False, True))
+    np.testing.assert_allclose(short, plain, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gemma", "convnext"])
+def test_the_bf16_peer_has_no_product_in_fp32(run, name):
+    workload = run.catalogue.load(name, tiny=True)
+    equations = jax.make_jaxpr(run.contenders.flax_bf16(workload))(*workload.shapes()).eqns
+    products = [e for e in equations if e.primitive.name in ("dot_general", "conv_general_dilated")]
+    assert {x.aval.dtype for e in products for x in e.invars} == {jnp.dtype("bfloat16")}
+
+
+def test_contenders_take_turns_and_one_that_fails_drops_out(run):
+    timing, order, failures = importlib.import_module("timing"), [], []
+
+    def turn(label):
+        order.append(label)
+        if order == [*"abcab"]:
+            raise MemoryError
+        return len(order)
+
+    turns = {label: functools.partial(turn, label) for label in "abc"}
+    times = timing.alternate(turns, 3, lambda label, error: failures.append((label, type(error))))
+    assert times == {"a": [1, 4, 7], "c": [3, 6, 8]} and failures == [("b", MemoryError)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["gpt3"], "unknown workload"),
+        (["--only", "vit:jmp"], "unknown contender"),
+        (["--rounds", "0"], "at least"),
+    ],
+)
+def test_bad_options_are_refused(run, capsys, options, message):
+    with pytest.raises(SystemExit):
+        run.main(["--tiny", *options])
+    assert message in capsys.readouterr().err
+
+
+# As in the released checkpoints, with BERT's head and without its pooler.
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [("llama", 1_235_814_400), ("bert", 109_514_298), ("vit", 86_567_656), ("convnext", 28_589_128)],
+)
+def test_the_targets_are_the_published_models_as_shapes(run, target, count):
+    _, args = getattr(importlib.import_module("targets"), target)()
+    assert all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(args))
+    assert sum(math.prod(x.shape) for x in jax.tree.leaves(args[0])) == count
 
 
 @pytest.mark.parametrize(
@@ -41,7 +174,7 @@ def test_a_wrong_contender_is_not_timed(run, monkeypatch, capsys):
 )
 def test_the_rewrites_fire_on_the_full_sizes(run, target, kinds):
     fn, args = getattr(importlib.import_module("targets"), target)()
-    report = run.amp.autocast(fn, level="O2").report(*args)
+    report = amp.autocast(fn, level="O2").report(*args)
     found = [kind for kind, _, _ in report.fusions]
     assert {kind: found.count(kind) for kind in found} == kinds
     assert report.half_flops_share > 0.999
