@@ -110,7 +110,7 @@ def _no_match(selector: str) -> str:
 
 
 def _stays_fp32_unasked(node: Node, overrides: Overrides) -> bool:
-    meant = overrides.asks(node) & (Ask.DENY | Ask.KEEP) or NUMERICAL_ROUTINES & {*node.origin.within}
+    meant = overrides.asks(node) & (Ask.DENY | Ask.LEAVE) or NUMERICAL_ROUTINES & {*node.origin.within}
     return not meant and hides_products(node)
 
 

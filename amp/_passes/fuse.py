@@ -75,7 +75,7 @@ def _fused_nodes(body: Graph, context: Context, has_rule: bool, missed: list[Out
     for kind, fusion in _FUSIONS.items():
         for node in live if fusion.is_wanted(context.policy) else ():
             found = None if node.fused else fusion.find(node, context)
-            if not found or any(Ask.KEEP in context.overrides.asks(part) for part in found):
+            if not found or any(Ask.LEAVE in context.overrides.asks(part) for part in found):
                 continue
             if replaced.get(found[0], kind) != kind:  # An earlier fusion does its work, and has the row.
                 continue

@@ -61,7 +61,7 @@ def _assign(graph: Graph, input_dtypes: Sequence[Any], facts: Facts) -> tuple[Gr
 
 
 def _assign_bodies(node: Node, have: tuple[Any, ...], facts: Facts) -> Node:
-    if node.op in _OPEN_TO_HALF and Ask.KEEP not in facts.overrides.asks(node):
+    if node.op in _OPEN_TO_HALF and Ask.LEAVE not in facts.overrides.asks(node):
         body, results = _assign(node.bodies[0], have, facts)
         bodies: tuple[Graph, ...] = (body,)
         decision = Decision(have, results, "its body decides")

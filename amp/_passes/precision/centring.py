@@ -48,7 +48,7 @@ def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
             side = sides.get(node)
             if node.bodies and node.fused is None:
                 nodes.append(replace(node, bodies=bodies_of(node, refusal)))
-            elif side is None or node.outputs[0] in followed or Ask.KEEP in job.overrides.asks(node):
+            elif side is None or node.outputs[0] in followed or Ask.LEAVE in job.overrides.asks(node):
                 nodes.append(node)
             else:
                 outcomes.append(Outcome(CENTRING, node.origin, refusal is None, refusal or _DETAIL))

@@ -21,7 +21,7 @@ REWRITTEN = "amp.rewritten"
 
 class Ask(enum.Flag):
     NOTHING = 0
-    KEEP = enum.auto()  # An inner `autocast` has decided.
+    LEAVE = enum.auto()  # An inner `autocast` has decided.
     DENY = enum.auto()
     ALLOW = enum.auto()
     WIDE = enum.auto()
@@ -88,7 +88,7 @@ def find_overrides(graph: Graph, policy: Policy, selectable: Selectable) -> tupl
 
 def _strongest(node: Node, found: dict[Ask, str], denied: Override | None) -> Override | None:
     if REWRITTEN in node.origin.scope:
-        return Override(Ask.KEEP, "an inner autocast has decided")
+        return Override(Ask.LEAVE, "an inner autocast has decided")
     if FULL_PRECISION in node.origin.scope:
         return Override(Ask.DENY, "inside full_precision()")
     if Ask.DENY in found:

@@ -68,7 +68,7 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
     if not any(value.castable for value in (*node.inputs, *node.outputs)):
         return None
     family, override = family_of(node.op), facts.overrides.get(node.origin)
-    if override is not None and override.asks is Ask.KEEP:
+    if override is not None and override.asks is Ask.LEAVE:
         return as_traced(node, override.reason)
     if family.pinned:
         return as_traced(node, family.reason)
