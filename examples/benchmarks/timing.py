@@ -5,6 +5,7 @@ import re
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -118,4 +119,6 @@ def kernels(step: Action, wait: Action, hlo: str = "") -> list[Kernel]:
         Kernel(event.name, event.duration_ns / 1e6, 1, origins.get(_kernel_name(event.name), ""))
         for event in _device_events(profile)
     )
-    return totals(events, PROFILED_STEPS)
+    with warnings.catch_warnings():  # jaxlib warns as it makes its iterators, and aborts if that is an error.
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+        return totals(events, PROFILED_STEPS)
