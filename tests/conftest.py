@@ -14,3 +14,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 # more would change the graphs under test, so NVIDIA's libraries are told, and made to run every matmul.
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_triton_gemm=false"
+
+# JAX 0.11's CPU backend sums some bf16 matmuls in bf16, so that the same step differs by percents between
+# one device and four. See the limits in docs/autocast.md.
+if jax.__version_info__[:2] == (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_experimental_ynn_fusion_type="

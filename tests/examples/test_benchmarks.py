@@ -170,11 +170,14 @@ def test_the_targets_are_the_published_models_as_shapes(run, target, count):
         ("gpt2", {"attention": 12, "variance": 25, "padding": 1, "cross-entropy": 1, "centring": 1}),
         ("resnet50", {"variance": 53, "norm": 53, "pooling": 1}),
         ("unet", {"variance": 14, "norm": 14}),
+        ("llama", {"attention": 16, "pick": 1, "centring": 1}),
+        ("moe", {"attention": 4, "pick": 1, "centring": 1}),
+        ("vit", {"attention": 12}),
     ],
 )
 def test_the_rewrites_fire_on_the_full_sizes(run, target, kinds):
     fn, args = getattr(importlib.import_module("targets"), target)()
-    report = amp.autocast(fn, level="O2").report(*args)
-    found = [kind for kind, _, _ in report.fusions]
+    report = amp.autocast(fn, level="O2", device="H100").report(*args)
+    found = [kind for kind, made, _ in report.fusions if made]
     assert {kind: found.count(kind) for kind in found} == kinds
     assert report.half_flops_share > 0.999
