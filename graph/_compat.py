@@ -77,6 +77,11 @@ def nested_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
             yield from search(list(vars(item).values()) if key == "_prim" else item)
 
 
+def has_effects(eqn: Any) -> bool:
+    """JAX also counts the use of a mesh axis as one, though that orders nothing."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def definition_file(jaxpr: Any) -> str:
     """The file that defines the function that was traced into `jaxpr`."""
     return open_up(jaxpr)[0].debug_info.func_filename or ""

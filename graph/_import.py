@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -84,9 +85,8 @@ def _add_equation(
     inside = Origin(origin.scope, origin.within, origin.traceback, source_info_util.new_name_stack())
     bodies = tuple(_graph(b, inside, _has_own_lines(b)) for b in _compat.bodies(name, eqn.params))
     derivative = _derivative(eqn, inputs, outputs, inside) if name in _RULES else None
-    return builder.add(
-        Node(name, inputs, outputs, eqn.params, origin, eqn.primitive, None, bodies, derivative)
-    )
+    node = Node(name, inputs, outputs, eqn.params, origin, eqn.primitive, None, bodies, derivative)
+    return builder.add(replace(node, has_effects=True) if _compat.has_effects(eqn) else node)
 
 
 def _has_own_lines(jaxpr: Any) -> bool:

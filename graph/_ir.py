@@ -165,6 +165,7 @@ class Node:
     derivative: Derivative | None = None
     decision: Decision | None = None
     fused: Fused | None = None
+    has_effects: bool = False  # Such as a callback or a write. Those keep their order.
     # The gradient of its results is stored once, and not computed again for each of its readers.
     stores_gradient: bool = False
 

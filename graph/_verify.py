@@ -90,17 +90,10 @@ def _check_schedule(graph: Graph, schedule: Sequence[Node | Region]) -> None:
     for node in graph.nodes:
         if not runs[node]:
             raise fault(node, "is missing from the schedule")
-    written = [node for node in graph.nodes if _has_effects(node)]
+    written = [node for node in graph.nodes if node.has_effects]
     for node, scheduled in zip(written, filter(set(written).__contains__, runs), strict=True):
         if node is not scheduled:
             raise fault(scheduled, f"is scheduled before the earlier effect of {node.op}")
-
-
-def _has_effects(node: Node) -> bool:
-    if node.bodies:
-        return any(_has_effects(inner) for body in node.bodies for inner in body.nodes)
-    takes_ref = any(isinstance(value.aval, jax.ref.AbstractRef) for value in node.inputs)
-    return takes_ref or node.op in ("debug_callback", "debug_print", "io_callback", "check")
 
 
 def _check_types(node: Node, operands: list[Any], run: Any) -> list[Any]:

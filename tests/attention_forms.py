@@ -162,6 +162,7 @@ NEAR_MISSES = {
         spelled(softmax=lambda s: jnp.einsum("bhqk,h->bhqk", jax.nn.softmax(s), jnp.ones(HEADS, int))),
         "head mask",
     ),
+    "softmax in a checkpoint": (spelled(softmax=jax.checkpoint(jax.nn.softmax)), "a checkpoint"),
     "softmax over queries": (spelled(softmax=lambda s: jax.nn.softmax(s, -2)), "does not run over the keys"),
     "softmax over heads too": (spelled(softmax=lambda s: jax.nn.softmax(s, (1, 3))), "over the keys"),
     "sum of another row": (spelled(softmax=sum_of_another_row), "its own rows"),

@@ -36,6 +36,11 @@ def top_two(gates, experts):
     return jnp.einsum("tk,tkf->tf", best, jnp.take_along_axis(experts, chosen[..., None], 1))
 
 
+def shared_queries(arrays, _):
+    q, k, v = (x[:, :, 0] for x in arrays[:3])
+    return jax.nn.softmax(jnp.einsum("qd,bkd->bqk", q[0], k)) @ v
+
+
 ATTENTION = Table(
     {name: (form, *attention_forms.arguments()) for name, (form, _) in attention_forms.FORMS.items()},
     {
@@ -48,6 +53,9 @@ ATTENTION = Table(
         "four keys": ((attention_forms.spelled(), *attention_forms.arguments(4)), "gains nothing in half"),
         "a router over all experts": (routed(lambda g, e: jnp.einsum("te,tef->tf", g, e)), None),
         "a router that multiplies": (routed(lambda g, e: (g[..., None] * e).sum(1)), None),
+        "a router with expert biases": (routed(lambda g, e: jnp.einsum("te,tef->tf", g, e) + g @ e[0]), None),
+        "an expected value": (routed(lambda g, e: (g @ e[0, :, 0])[:, None] * e[:, 0]), None),
+        "queries that a batch shares": ((shared_queries, *attention_forms.arguments()), "same batch axes"),
         "a router of the top two": (routed(top_two), None),
     },
 )
@@ -85,6 +93,11 @@ def with_accuracy(logits, labels):
     return integer_loss(logits, labels) + 1e-3 * right
 
 
+def with_a_histogram(logits, labels):
+    counts = jnp.bincount(logits.argmax(-1).ravel(), length=4)
+    return integer_loss(logits, jnp.asarray(labels).at[0].set(0)) + 1e-4 * counts[0]
+
+
 def shifted(logits, labels):
     return integer_loss(logits[:, :-1], labels[:, 1:])
 
@@ -107,7 +120,7 @@ CROSS_ENTROPY = Table(
         "vmapped": head(jax.vmap(jax.vmap(lambda x, y: -jax.nn.log_softmax(x)[y]))),
         "with accuracy": head(with_accuracy),
         "with the logits": head(lambda x, y: (integer_loss(x, y), x)),
-        "with the log-probabilities": head(lambda x, y: (taken(p := jax.nn.log_softmax(x), y), p)),
+        "labels through a scatter": head(with_a_histogram),
     },
     {
         "shifted": (small_head(shifted), "slice makes its logits"),
@@ -122,6 +135,18 @@ CROSS_ENTROPY = Table(
         "of probabilities": (small_head(lambda x, y: jnp.log(taken(jax.nn.softmax(x), y))), "logarithm"),
         "over tokens": (small_head(lambda x, y: taken(jax.nn.log_softmax(x, 1), y)), "last axis"),
         "own labels": (small_head(lambda x, y: integer_loss(x, x.argmax(-1))), "from one of its results"),
+        "smoothed by hand": (
+            small_head(lambda x, y: taken(p := jax.nn.log_softmax(x), y) + p.mean(-1)),
+            "read elsewhere",
+        ),
+        "optax's safe one": (
+            small_head(lambda x, y: optax.losses.safe_softmax_cross_entropy(x, one_hot(x, y))),
+            "custom derivative",
+        ),
+        "entropy of probabilities": (
+            small_head(lambda x, y: ((p := jax.nn.softmax(x)) * jnp.log(p + 1e-9)).sum(-1)),
+            None,
+        ),
         "no matmul": ((integer_loss, normal(0, 8, 10), np.arange(8)), "not from a matmul"),
         "entropy": (small_head(lambda x, y: (jnp.exp(p := jax.nn.log_softmax(x)) * p).sum(-1)), None),
         "log-probabilities alone": (small_head(lambda x, y: jax.nn.log_softmax(x)), None),
@@ -154,7 +179,11 @@ def matmul(rows, terms, columns, **options):
 
 
 PADDING = Table(
-    {"odd terms": matmul(64, 515, 128), "odd columns": matmul(64, 128, 515)},
+    {
+        "odd terms": matmul(64, 515, 128),
+        "odd columns": matmul(64, 128, 515),
+        "a head whose loss is not fused": head(lambda x, y: integer_loss(x, (x > 99).argmax(-1))),
+    },
     {
         "odd rows": (matmul(515, 128, 64), None),
         "aligned": (matmul(64, 520, 128), None),

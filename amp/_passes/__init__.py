@@ -9,8 +9,7 @@ from ..graph._ir import Graph, Node
 from ..graph._products import hides_products
 from ..graph._verify import verify_changes
 from ..lists import Policy
-from ..lists._lists import NUMERICAL_ROUTINES
-from ..lists._selector import parse
+from ..lists._lists import NUMERICAL_ROUTINES, OP_NAMES
 from .fuse import fuse, pattern_names
 from .job import Job
 from .kernels import choose_kernels
@@ -77,7 +76,8 @@ def rewrite(graph: Graph, policy: Policy, device: Device | None = None) -> Rewri
     outcomes.sort(key=lambda outcome: places.get(outcome.origin, len(places)))
     warnings = [
         *([_no_bfloat16(device)] if device.lacks_bfloat16 and policy.half == "bfloat16" else []),
-        *(_no_match(text) for text in unmatched if parse(text).kind != "op"),
+        # A policy may list ops that this model happens to lack.
+        *(_no_match(text) for text in unmatched if text not in OP_NAMES),
         *(_not_entered(node) for node in traced.walk() if _stays_fp32_unasked(node, overrides)),
     ]
     return Rewrite(policy, device, stages, tuple(dict.fromkeys(warnings)), tuple(outcomes))

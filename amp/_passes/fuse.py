@@ -4,7 +4,7 @@ Matchers only say what they see. What must hold for all of them is settled here:
 
 1. nothing that the user keeps in fp32 is fused;
 2. a product is not computed twice, as it would be if a value inside the match were read outside it;
-3. no node is replaced by two fusions;
+3. no node is replaced by two fusions, and the graph still has an order to run in (see `claims.py`);
 4. whatever looks like a pattern gets a row in the report. The `kernels` pass writes those of the matches.
 """
 
@@ -16,12 +16,15 @@ from dataclasses import replace
 from ..graph._ir import CAST, Graph, Node, Origin, Value
 from ..lists import Policy
 from ..lists._lists import FUSIONS
+from .claims import Claims
 from .job import Job
+from .kernels import first_to_accept
 from .matching.pattern import Context, Fusion, Match, Mismatch
+from .matching.softmax import normalised_scores
 from .outcome import Outcome
-from .outlining import Cycle, matched_nodes, outlined, substituted, without_dead_nodes
+from .outlining import matched_nodes, outlined, substituted, without_dead_nodes
 from .precision.overrides import Ask, Overrides
-from .traits import is_enterable, is_light
+from .traits import is_enterable, is_product
 
 _FUSIONS: dict[str, Fusion] = {
     kind: importlib.import_module(f".fusions.{kind.replace('-', '_')}", __package__).FUSION
@@ -29,16 +32,24 @@ _FUSIONS: dict[str, Fusion] = {
 }
 
 
-def pattern_names(graph: Graph, selectors: Iterable[str]) -> dict[Origin, set[str]]:
-    """For each node in the pattern of a fusion, made or not, those of the `selectors` that name it."""
+def pattern_names(graph: Graph, selectors: Sequence[str]) -> dict[Origin, set[str]]:
+    """Those of the `selectors` that name a pattern, for each node that is part of it, be it fused or not."""
     names: dict[Origin, set[str]] = defaultdict(set)
     context = Context(graph, Policy(), Overrides())
     for kind, fusion in _FUSIONS.items():
         if asked := {kind, fusion.op}.intersection(selectors):
             for node in graph.walk():
-                for part in Graph((), tuple(fusion.find(node, context) or ()), ()).walk():
-                    names[part.origin] |= asked
+                for part in _with_bodies(fusion.find(node, context) or ()):
+                    # The op of that name, such as a loss, does not hold the matmul that the fusion adds.
+                    names[part.origin] |= asked & {kind} if is_product(part) else asked
+    for node in graph.walk() if "softmax" in selectors else ():
+        if normalised_scores(node, context) is not None:
+            names[node.origin].add("softmax")
     return names
+
+
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    return Graph((), tuple(nodes), ()).walk()
 
 
 def fuse(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
@@ -51,52 +62,64 @@ def fuse(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
                 bodies = tuple(visit(inner, has_rule or not is_enterable(node)) for inner in node.bodies)
                 node = node if bodies == node.bodies else replace(node, bodies=bodies)
             nodes.append(node)
-        fused = list(_fused_nodes(body, context, has_rule, missed))
+        fused, rows = _fused_nodes(body, context, job, has_rule)
+        missed.extend(rows)
         body = body if tuple(nodes) == body.nodes else replace(body, nodes=tuple(nodes))
-        while fused:
-            try:
-                return substituted(body, fused)
-            except Cycle as cycle:
-                fused.remove(cycle.node)
-                assert cycle.node.fused is not None
-                reason = "one of its operands is computed from one of its results"
-                missed.append(Outcome(cycle.node.fused.kind, cycle.node.origin, False, reason))
-        return body
+        return substituted(body, fused) if fused else body
 
     return visit(graph, has_rule=False), missed
 
 
-def _fused_nodes(body: Graph, context: Context, has_rule: bool, missed: list[Outcome]) -> Iterator[Node]:
-    """A node for each match in one body. The misses are added to `missed`."""
+def _fused_nodes(body: Graph, context: Context, job: Job, has_rule: bool) -> tuple[list[Node], list[Outcome]]:
+    """A node for each match in one body, and a row for each miss."""
     live = dict.fromkeys(without_dead_nodes(body).nodes)
-    # Two fusions may both copy a node, such as `x - mean`, as long as neither replaces it.
-    copied: set[Node] = set()
-    replaced: dict[Node, str] = {}
+    claims, missed = Claims(context.index), list[Outcome]()
+    refused: list[tuple[Node, Outcome]] = []
     for kind, fusion in _FUSIONS.items():
-        for node in live if fusion.is_wanted(context.policy) else ():
-            found = None if node.fused else fusion.find(node, context)
-            if not found or any(Ask.LEAVE in context.overrides.asks(part) for part in found):
-                continue
-            if replaced.get(found[0], kind) != kind:  # An earlier fusion does its work, and has the row.
+        if not fusion.is_wanted(job.policy):
+            continue
+        finds = (None if node.fused else fusion.find(node, context) for node in live)
+        for first, found in {found[0]: found for found in finds if found}.items():
+            # An earlier kind that does its work has the row, and an inner autocast has its own report.
+            if claims.kind_of(first) not in (None, kind) or any(
+                Ask.LEAVE in job.overrides.asks(n) for n in found
+            ):
                 continue
             try:
-                if kind in context.policy.unfused:
+                if kind in job.policy.unfused:
                     raise Mismatch(f"unfused={kind!r} switches it off")
                 if has_rule:
                     raise Mismatch("it is inside a function with a custom derivative rule")
-                _check_not_denied(found, context.overrides)
-                match = fusion.match(found, context)
-                nodes = matched_nodes(match, context.index)
-                _check_not_denied(_on_operands(nodes, match), context.overrides)
-                gone = _replaced_nodes(nodes, match, live, context)
-                if not (replaced.keys().isdisjoint(nodes) and copied.isdisjoint(gone)):
-                    raise Mismatch("another fusion has taken part of it")
+                node = _checked_node(kind, fusion, found, live, context)
+                assert node.fused is not None
+                kernel, detail = first_to_accept(node.fused, job.device)
+                if kernel is None:
+                    refused.append((node, Outcome(kind, first.origin, False, detail)))
+                else:
+                    claims.add(node)
             except Mismatch as mismatch:
-                missed.append(Outcome(kind, found[0].origin, False, str(mismatch)))
-            else:
-                copied.update(nodes)
-                replaced.update(dict.fromkeys(gone, kind))
-                yield outlined(kind, found[0].origin, nodes, match, fusion)
+                missed.append(Outcome(kind, first.origin, False, str(mismatch)))
+    # A match that will get no kernel claims last, so that its matmuls can still be padded, say.
+    for node, row in refused:
+        try:
+            claims.add(node)
+        except Mismatch:
+            missed.append(row)
+    return claims.nodes, missed
+
+
+def _checked_node(
+    kind: str, fusion: Fusion, found: Sequence[Node], live: dict[Node, None], context: Context
+) -> Node:
+    _check_not_denied(found, context.overrides)
+    match = fusion.match(found, context)
+    nodes = matched_nodes(match, context.index)
+    _check_not_denied(_on_operands(nodes, match), context.overrides)
+    _check_nothing_escapes(nodes, match, live, context)
+    node = outlined(kind, found[0].origin, nodes, match, fusion)
+    if any(context.constants(value).data is None for value in node.inputs[len(match.operands) :]):
+        raise Mismatch("it depends on a value that its kernel would not read")
+    return node
 
 
 def _on_operands(nodes: Sequence[Node], match: Match) -> Iterator[Node]:
@@ -109,30 +132,22 @@ def _on_operands(nodes: Sequence[Node], match: Match) -> Iterator[Node]:
 
 
 def _check_not_denied(nodes: Iterable[Node], overrides: Overrides) -> None:
-    for node in Graph((), tuple(nodes), ()).walk():
+    for node in _with_bodies(nodes):
         # A cast has the origin of its first reader, which may lie outside the match.
         if node.op != CAST and Ask.DENY in overrides.asks(node):
             raise Mismatch(f"its {node.op} is kept in fp32 ({overrides[node.origin].reason})")
 
 
-def _replaced_nodes(
+def _check_nothing_escapes(
     nodes: Sequence[Node], match: Match, live: dict[Node, None], context: Context
-) -> list[Node]:
-    """The makers of the results, and the products. A light node stays if others read it."""
-    inside, results, gone = set(nodes), set(match.results), []
-    # For a value that cannot be had without running a product, that product.
-    after_product: dict[Value, Node] = {}
+) -> None:
+    """A cheap node may stay in the graph for its other readers. A product or a costly one may not."""
+    inside, index = set(nodes), context.index
+    private: set[Value] = set()  # What cannot be had without running one of those.
     for node in nodes:
-        product = next((after_product[v] for v in node.inputs if v in after_product), None)
-        product = product if is_light(node) else node
-        if product is node or not results.isdisjoint(node.outputs):
-            gone.append(node)
-        for value in node.outputs:
-            if product is not None and value not in results:
-                after_product[value] = product
-                outside = any(r in live and r not in inside for r in context.index.readers[value])
-                if outside or value in context.index.outputs or value in match.operands:
-                    raise Mismatch(
-                        f"the result of its {node.op} is read elsewhere, so its {product.op} must run"
-                    )
-    return gone
+        if is_product(node) or node in match.costly or not private.isdisjoint(node.inputs):
+            private.update(value for value in node.outputs if value not in match.results)
+    for value in private:
+        outside = any(reader in live and reader not in inside for reader in index.readers[value])
+        if outside or value in index.outputs:
+            raise Mismatch(f"{match.intermediates} are read elsewhere")

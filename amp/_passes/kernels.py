@@ -20,7 +20,7 @@ def choose_kernels(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
             if is_enterable(node):
                 node = replace(node, bodies=tuple(map(visit, node.bodies)))
             elif node.fused is not None and node.fused.kernel is None:
-                kernel, detail = _first_to_accept(node.fused, job.device)
+                kernel, detail = first_to_accept(node.fused, job.device)
                 outcomes.append(Outcome(node.fused.kind, node.origin, kernel is not None, detail))
                 if kernel is None:
                     refused.add(node)
@@ -35,7 +35,7 @@ def choose_kernels(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
     return visit(graph), outcomes
 
 
-def _first_to_accept(fused: Fused, device: Device) -> tuple[Kernel | None, str]:
+def first_to_accept(fused: Fused, device: Device) -> tuple[Kernel | None, str]:
     """With the row's detail, which also says why those before it refused."""
     refusals = []
     for kernel in fused.candidates:

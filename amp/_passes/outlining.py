@@ -15,13 +15,6 @@ from .matching.pattern import Fusion, Match
 from .traits import is_light, is_product
 
 
-class Cycle(Exception):
-    """No order can run the graph with this fused node in it."""
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
-
-
 def matched_nodes(match: Match, index: Index) -> list[Node]:
     """In order, all that computes the results from the operands, with the constants that it builds."""
     found: set[Node] = set()
@@ -68,7 +61,7 @@ def _copied(inputs: Sequence[Value], nodes: Iterable[Node], outputs: Sequence[Va
 
 
 def substituted(graph: Graph, fused: Sequence[Node]) -> Graph:
-    """The graph with each fused node in place of the makers of its results. Raises `Cycle`."""
+    """The graph with each fused node in place of the makers of its results."""
     owners = {value: node for node in fused for value in node.outputs}
     # These include products, which would not be taken for dead.
     inside = {old for node in fused if node.fused for old in node.fused.matched if is_product(old)}
@@ -83,14 +76,10 @@ def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
     edges = [(places[value], i) for i, node in enumerate(nodes) for value in node.inputs if value in places]
     if all(before < after for before, after in edges):
         return tuple(nodes)
-    may_have_effects = (i for i, n in enumerate(nodes) if not (is_light(n) or is_product(n) or n.fused))
-    order: Any = nx.DiGraph([*edges, *itertools.pairwise(may_have_effects)])
+    effects = (i for i, node in enumerate(nodes) if node.has_effects)
+    order: Any = nx.DiGraph([*edges, *itertools.pairwise(effects)])
     order.add_nodes_from(range(len(nodes)))
-    try:
-        return tuple(nodes[i] for i in nx.lexicographical_topological_sort(order))
-    except nx.NetworkXUnfeasible:
-        # Only the edge into such a fusion can point backwards.
-        raise Cycle(next(nodes[after] for before, after in nx.find_cycle(order) if before >= after)) from None
+    return tuple(nodes[i] for i in nx.lexicographical_topological_sort(order))
 
 
 def restored(graph: Graph, fused: set[Node]) -> Graph:

@@ -93,7 +93,8 @@ def test_a_row_masked_with_infinity_stays_nan():
 
 
 @pytest.mark.parametrize(
-    "options", [{"fuse": False}, {"level": "O0"}, {"deny": ["exp"]}, {"deny": ["product:1"]}]
+    "options",
+    [{"fuse": False}, {"level": "O0"}, {"deny": ["exp"]}, {"deny": ["softmax"]}, {"deny": ["product:1"]}],
 )
 def test_the_user_can_keep_it_apart(options):
     assert not attentions(autocast(spelled(causal), **options), *arguments())
@@ -110,6 +111,13 @@ def test_a_selector_names_attention_or_a_part_of_it():
     wide = autocast(fn, wide=["product:1"])
     assert "would round its result" in outcomes(wide, *args)[0][1]
     assert [n.outputs[0].dtype for n in wide.graph(*args).nodes if n.op == "dot_general"][1] == np.float32
+
+
+def test_an_attention_that_gets_no_kernel_is_still_padded():
+    x = jax.ShapeDtypeStruct((1, 577, 1, 64), np.float32)
+    mixed = amp.autocast(jax.nn.dot_product_attention, dtype="float16", device="T4")
+    found = sorted((kind, made) for kind, made, _ in mixed.report(x, x, x).fusions)
+    assert found == [("attention", False), ("padding", True), ("padding", True)]
 
 
 def test_a_shared_bias_gets_the_gradient_of_all_devices():

@@ -169,3 +169,36 @@ def test_effects_keep_their_order_when_a_fusion_waits_for_an_operand():
     compiled(autocast(fn))(*args)
     jax.effects_barrier()
     assert said == ["logits", "labels"]
+
+
+@pytest.mark.parametrize("selector", ["attention", "cross-entropy", "softmax_cross_entropy"])
+def test_allowing_a_pattern_rounds_only_its_products(selector):
+    fn, *args = first_spelling("attention" if selector == "attention" else "cross-entropy")
+    plain, allowed = (compiled(autocast(fn, allow=allow))(*args) for allow in ([], [selector]))
+    np.testing.assert_array_equal(allowed, plain)
+
+
+def test_a_kind_selects_the_heads_matmul_and_the_op_only_the_loss():
+    fn, *args = head(integer_loss)
+    shares = (
+        autocast(fn, deny=[name]).report(*args).half_flops_share
+        for name in ("cross-entropy", "softmax_cross_entropy")
+    )
+    assert tuple(shares) == (0, 1)
+
+
+def test_a_kind_that_selects_nothing_warns():
+    with pytest.warns(UserWarning, match="'norm' matches nothing"):
+        autocast(jnp.matmul, deny=["norm"])(*normal(0, 2, 8, 8))
+
+
+def test_two_heads_that_label_each_other_cannot_both_wait():
+    def fn(w, x):
+        a, b = x @ w[0], x @ w[1]
+        by_a, by_b = a.argmax(-1), b.argmax(-1)
+        return integer_loss(a, by_b) + integer_loss(b, by_a)
+
+    args = normal(0, 2, 16, 16), normal(1, 8, 16)
+    mixed = autocast(fn, dtype="float16")
+    assert [made for made, _ in rows(mixed, "cross-entropy", *args)] == [True, False]
+    assert_agrees(with_gradient, mixed, fn, *args)

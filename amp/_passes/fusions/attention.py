@@ -12,7 +12,7 @@ from ...graph._ir import Node, Value
 from ...graph._kernels.attention.cudnn import CUDNN
 from ...graph._kernels.attention.formula import FLOOR
 from ...graph._kernels.attention.plan import MASKED, MASKS, Change, Edit, Grouping, Groupings, Plan, masks
-from ...graph._products import asks_for_precision, dot_dimensions
+from ...graph._products import asks_for_precision, contraction, dot_dimensions
 from ...lists import family_of
 from ...lists._lists import RANKINGS
 from ..matching.axes import Axis, Layout, axes_of, finest, fresh
@@ -35,15 +35,39 @@ def _find(node: Node, context: Context) -> Sequence[Node] | None:
     if scores is None:
         return None
     # A bias may come from a product too. That of the queries and keys has the most batch axes.
-    firsts = filter(dot_dimensions, _products_around(scores, context, forward=False))
+    firsts = filter(dot_dimensions, _neighbours(scores, context, forward=False))
     first = min(firsts, key=lambda n: (-len(_batch(n)), context.index.positions[n]), default=None)
     if first is None:
         return None
-    # Unlike a router's, attention's weights mix values that all the queries share.
-    for second in _products_around(scores, context, forward=True):
-        if second.outputs[0].shape and (_batch(first) or not _batch(second)):
-            return first, *_between(first, second, context), second
-    return None
+    readers = _neighbours(scores, context, forward=True)
+    seconds = [reader for reader in readers if _contracts(reader) and reader.outputs[0].shape]
+    if not _batch(first):  # One matrix product and a softmax may as well be a router or a classifier.
+        if any(_routes(reader, weights) for reader, weights in readers.items()):
+            return None
+        seconds = [n for n in seconds if _mixed_size(n, readers[n]) == contraction(first)]
+    return (first, *_between(first, seconds[0], context), seconds[0]) if seconds else None
+
+
+def _routes(reader: Node, weights: Value) -> bool:
+    """A router's weights are ranked, or scale what each token has of its own. Queries share their values."""
+    if not _contracts(reader):
+        ranks = family_of(reader.op) is RANKINGS or reader.op == "argmax"
+        return ranks or any(
+            value.is_static and weights.is_static and value.size >= 2 * weights.size
+            for value in reader.outputs
+        )
+    dimensions = dot_dimensions(reader)
+    return bool(dimensions and dimensions[1][0]) and not _free_sizes(reader, reader.inputs.index(weights))
+
+
+def _mixed_size(second: Node, weights: Value) -> Any:
+    """How many features the values have."""
+    return math.prod(_free_sizes(second, 1 if second.inputs[0] is weights else 0))
+
+
+def _free_sizes(node: Node, side: int) -> list[Any]:
+    contracted, batch = dot_dimensions(node) or (((), ()), ((), ()))
+    return [n for d, n in enumerate(node.inputs[side].shape) if d not in (*contracted[side], *batch[side])]
 
 
 def _contracts(node: Node) -> bool:
@@ -57,19 +81,23 @@ def _batch(node: Node) -> Sequence[int]:
     return dimensions[1][0] if dimensions else range(len(node.outputs[0].shape) - 2)
 
 
-def _products_around(start: Value, context: Context, *, forward: bool) -> list[Node]:
-    """The nearest products, reached through floats of about the same size. No ranking or lookup is passed."""
-    index, found, values = context.index, dict[Node, None](), [start]
+def _neighbours(start: Value, context: Context, *, forward: bool) -> dict[Node, Value]:
+    """Where a walk through floats of about the same size ends, with the value that led there.
+
+    It ends at a product, a ranking or a lookup, and where the size changes.
+    """
+    index, ends, values = context.index, dict[Node, Value](), [start]
     for value in itertools.islice(values, MOST_READERS):
-        for node in (
-            index.readers[value][:MOST_READERS] if forward else filter(None, [index.producers.get(value)])
-        ):
-            if _contracts(node):
-                found[node] = None
-            elif family_of(node.op) is not RANKINGS and node.op != "gather":
-                further = node.outputs if forward else node.inputs
-                values += [v for v in further if v.castable and _is_like(v, start) and v not in values]
-    return list(found)
+        producer = index.producers.get(value)
+        for node in index.readers[value][:MOST_READERS] if forward else filter(None, [producer]):
+            further = [v for v in (node.outputs if forward else node.inputs) if v.castable]
+            if forward or node.op != "concatenate":  # Scores may be joined from several products.
+                further = [v for v in further if _is_like(v, start if forward else value)]
+            if _contracts(node) or family_of(node.op) is RANKINGS or node.op == "gather" or not further:
+                ends.setdefault(node, value)
+            else:
+                values += [v for v in further if v not in values]
+    return ends
 
 
 def _is_like(value: Value, scores: Value) -> bool:
@@ -161,7 +189,8 @@ def _of_products(first: Node, between: Sequence[Node], second: Node, context: Co
     extras = tuple(step.operand for step in weights.steps if step.operand)
     plan = _simplified(plan, [context.constants(extra).data for extra in extras], weights.fragile)
     data = (first.inputs[query_side], first.inputs[query_side ^ 1], second.inputs[side ^ 1])
-    return Match((*data, *(extras if plan.edits else ())), second.outputs, plan)
+    operands = (*data, *(extras if plan.edits else ()))
+    return Match(operands, second.outputs, plan, intermediates="its scores or weights")
 
 
 def _product_layouts(node: Node, side: int, known: Layout) -> tuple[Layout, Layout]:
@@ -192,12 +221,14 @@ def _plan(
     query, key, value, result = map(axes_of, given)
     shared, rows = _among(query, key, scores), _without(_among(query, scores), key)
     head, value_head = _without(query, scores), _without(value, scores)
+    if not (keys <= {*_without(_among(key, value), query)} and keys.isdisjoint(result)):
+        raise Mismatch("its softmax or second product does not run over the keys")
     if not (
         keys == {*_without(key, query)}
         and {*_among(value, scores)} == {*shared, *keys}
         and {*result} == {*shared, *rows, *value_head}
     ):
-        raise Mismatch("its softmax or second product does not run over the keys")
+        raise Mismatch("its queries, keys and values do not have the same batch axes")
 
     # Any split of the axes gives the same numbers. This one moves the least data for the usual layouts.
     length = math.prod(axis.size for axis in keys)

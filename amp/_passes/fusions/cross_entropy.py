@@ -26,15 +26,22 @@ class _Softmax(NamedTuple):
 
 
 def _find(node: Node, context: Context) -> Sequence[Node] | None:
-    """The node that takes the labels, the one that stands for the softmax, and the rest of that."""
+    """The node that takes the labels, the one that stands for the softmax, its rest, and the matmul."""
     if node.op == _OUR_OP:
-        return (node,)
+        return node, *_matmul_of(source(node.inputs[0], context.index), context)
     logits = normalised_scores(node, context)
     if logits is None or not logits.is_static or not logits.size:
         return None
     softmax = _softmax_of(logits, context)
     takers = (taker for taker, _ in _takers(softmax, context))
-    return next(((taker, node, *softmax.nodes) for taker in takers), None)
+    return next(((taker, node, *softmax.nodes, *_matmul_of(logits, context)) for taker in takers), None)
+
+
+def _matmul_of(logits: Value, context: Context) -> Sequence[Node]:
+    try:
+        return _head_of(logits, context)[:1]
+    except Mismatch:
+        return ()
 
 
 def _softmax_of(logits: Value, context: Context) -> _Softmax:
@@ -68,20 +75,24 @@ def _takers(softmax: _Softmax, context: Context) -> Iterator[tuple[Node, str | N
             candidates, obstacle = after, "it takes the logarithm of probabilities, and not a log-softmax"
         else:
             continue
+        derived = {*softmax.meanings, *(value for near in after for value in near.outputs)}
         for taker in candidates:
             if one_per_row(taker, context):
                 yield taker, None if taker is node and meaning.part is not Part.WEIGHTS else obstacle
-            elif _weighs_classes(taker, softmax, context):
+            elif _weighs_classes(taker, meaning, derived, context):
                 yield taker, _DENSE
 
 
-def _weighs_classes(node: Node, softmax: _Softmax, context: Context) -> bool:
-    """Whether it weighs the classes and sums them. An entropy, whose weights are its own, is no loss."""
-    if node.op not in ("mul", "select_n", "dot_general") or all(v in softmax.meanings for v in node.inputs):
+def _weighs_classes(node: Node, meaning: Meaning, derived: set[Value], context: Context) -> bool:
+    """Whether it gives each class a weight that is not `derived` from the softmax, as an entropy's is."""
+    if node.op not in ("mul", "select_n", "dot_general") or derived.issuperset(node.inputs):
         return False
     if len({value.size for value in node.inputs}) > 1:
         return False
-    return is_product(node) or any(n.op == "reduce_sum" for n in nearby(node.outputs[0], 2, context.index))
+    if is_product(node) or (node.op == "mul" and meaning.part is not Part.SCORES):
+        return True
+    # Unless it is summed, this is only a mask or a scale.
+    return any(near.op == "reduce_sum" for near in nearby(node.outputs[0], 2, context.index))
 
 
 def _match(found: Sequence[Node], context: Context) -> Match:
@@ -113,6 +124,8 @@ def _match(found: Sequence[Node], context: Context) -> Match:
         (*product.outputs, *losses),  # Others may read the logits too, as for an accuracy.
         head,
         (("padding", f"the {HEAD.name} kernel, {padding}"),) if padding else (),
+        costly=[node for node in softmax.nodes if normalised_scores(node, context)],
+        intermediates="its log-probabilities or its softmax's sums",
     )
 
 

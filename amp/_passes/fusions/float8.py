@@ -19,7 +19,8 @@ _ALIGNED = 16
 
 
 def _find(node: Node, _: Context) -> Sequence[Node] | None:
-    return (node,) if family_of(node.op) is MATMULS and node.outputs[0].castable else None
+    is_matmul = family_of(node.op) is MATMULS and node.op != "attention"
+    return (node,) if is_matmul and node.outputs[0].castable else None
 
 
 def _match(found: Sequence[Node], context: Context) -> Match:

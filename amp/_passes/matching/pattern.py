@@ -43,6 +43,9 @@ class Match(NamedTuple):
     settings: Hashable
     # (kind, detail) of other fusions whose work this one does, for their rows.
     includes: tuple[tuple[str, str], ...] = ()
+    # Nodes that, like products, must not also run for a reader outside, and what to call their results.
+    costly: Sequence[Node] = ()
+    intermediates: str = "its intermediate values"
 
 
 class Fusion(NamedTuple):
@@ -51,7 +54,7 @@ class Fusion(NamedTuple):
     Args:
         find: Called on every node. If something that looks like the pattern is there, it gives the nodes of
             it; the report points at the first. It also runs before precisions are decided, to resolve a
-            selector that names the fusion, so it looks at neither casts nor half dtypes.
+            selector that names the fusion, so it must work with and without casts.
         match: The roles in what `find` gave. It raises `Mismatch` if that cannot be fused.
         kernels: In order of preference.
         op: The name of the fused node, if that is not the fusion's kind. Either selects the pattern.

@@ -13,7 +13,7 @@ from ...graph._ir import Node, Value
 from ...graph._source import is_user_file
 from ...graph._wiring import entries, exits
 from ...lists._lists import RESHAPES
-from ..traits import is_light
+from ..traits import is_product
 from .axes import Axis, Layout, axes_of, lines_up, moved
 from .dropout import is_dropout
 from .masks import Step, step_of
@@ -56,6 +56,7 @@ _ALGEBRA: dict[tuple[object, ...], Part] = {
     ("sub", Part.SCORES, Part.LOG_SUM): Part.LOG_WEIGHTS,
 }
 _OUR_OPS = {"softmax": Part.WEIGHTS, "log_softmax": Part.LOG_WEIGHTS}
+_WRAPPERS = ("custom_jvp_call", "custom_vjp_call", "remat2")
 # What softmaxes do to a maximum to guard against infinities, each with the constant that it may use.
 _ON_PEAKS = {"max": -math.inf, "select_n": 0, "stop_gradient": None, "is_finite": None}
 
@@ -74,12 +75,15 @@ class Meaning:
 def normalised_scores(node: Node, context: Context) -> Value | None:
     """What a softmax, log-softmax or logsumexp normalises, if this is the one node that stands for it.
 
-    That is its op, the derivative rule around it, or else the exponential that it sums.
+    That is its op, the derivative rule or checkpoint around it, or else the exponential that it sums.
     """
     if node.op in _OUR_OPS:
         scores = node.inputs[0]
-    elif node.op == "custom_jvp_call" and is_light(node):
-        if not {"exp", "reduce_sum"} <= {inner.op for inner in node.bodies[0].walk()}:
+    elif node.op in _WRAPPERS:
+        inside = list(node.bodies[0].walk())
+        if any(map(is_product, inside)) or not {"exp", "reduce_sum"} <= {inner.op for inner in inside}:
+            return None
+        if not any(value.castable for value in node.inputs):
             return None
         scores = max(node.inputs, key=lambda value: (value.castable, len(value.shape)))
     elif node.op == "exp" and any(n.op == "reduce_sum" for n in nearby(node.outputs[0], 2, context.index)):
@@ -149,6 +153,8 @@ def _meaning(node: Node, given: list[Meaning | None], context: Context) -> Meani
         return _combined(_ALGEBRA[node.op, *parts], known)
     if parts[-1] is Part.TOTAL and _inverts(node, context):
         return replace(first, part=Part.INVERSE)
+    if node.op in _WRAPPERS:
+        raise Mismatch("a checkpoint or a custom derivative rule wraps a part of it")
     if first.part is Part.SCORES and len(known) == 1 and not first.shifted:
         return replace(first, steps=(*first.steps, step_of(node, given.index(first), first.layout, context)))
     raise Mismatch(_misuse(node, first.part, context))

@@ -69,8 +69,10 @@ def find_overrides(graph: Graph, policy: Policy, selectable: Selectable) -> tupl
             for ask, texts in options.items():
                 for selector in map(parse, texts):
                     if selects(selector, node, selectable):
-                        unmatched.pop(selector.text, None)
-                        if _applies(ask, selector, node):
+                        applies = _applies(ask, selector, node, selectable)
+                        if applies or selector.kind != "op":
+                            unmatched.pop(selector.text, None)
+                        if applies:
                             note = policy.reasons.get(selector.text)
                             option = f"{str(ask.name).lower()}={selector.text!r}"
                             found[ask] = f"{option}: {note}" if note else option
@@ -98,13 +100,14 @@ def _strongest(node: Node, found: dict[Ask, str], denied: Override | None) -> Ov
     return Override(functools.reduce(operator.or_, found), ", ".join(found.values()))
 
 
-def _applies(ask: Ask, selector: Selector, node: Node) -> bool:
+def _applies(ask: Ask, selector: Selector, node: Node, selectable: Selectable) -> bool:
     if ask is Ask.DENY:
         return not node.bodies or selector.kind != "param"
-    if ask is Ask.WIDE or selector.kind == "param":
+    named = selector.kind == "op" and selector.pattern in _own_names(node)
+    in_pattern = selector.pattern in selectable.patterns.get(node.origin, ()) and selector.kind == "op"
+    if ask is Ask.WIDE or selector.kind == "param" or (in_pattern and not named):
         return is_product(node)
     # A region is allowed without its deny-list ops; only naming such an op lowers it.
-    named = selector.kind == "op" and selector.pattern in _own_names(node)
     return named or family_of(node.op).list in ("allow", "infer")
 
 
