@@ -78,7 +78,10 @@ def _fused_nodes(body: Graph, context: Context, job: Job, has_rule: bool) -> tup
     for kind, fusion in _FUSIONS.items():
         if not fusion.is_wanted(job.policy):
             continue
-        finds = (None if node.fused else fusion.find(node, context) for node in live)
+        # Which ops are rounded further must not depend on whether this device has some other kernel.
+        rounds = any(kernel.rounds_to is not None for kernel in fusion.kernels)
+        barred = {old for node, _ in refused if rounds and node.fused for old in node.fused.matched}
+        finds = (None if node.fused or node in barred else fusion.find(node, context) for node in live)
         for first, found in {found[0]: found for found in finds if found}.items():
             # An earlier kind that does its work has the row, and an inner autocast has its own report.
             if claims.kind_of(first) not in (None, kind) or any(

@@ -137,3 +137,12 @@ def test_forward_mode_and_vmap_keep_working():
     got, wanted = compiled(lambda: (transformed(amp.autocast(network, **SMALL)), transformed(network)))()
     # Up to eight FP8 roundings of 3% to 5% each lie on the way to a gradient.
     assert 0.01 < distance(got, wanted) < 0.05 * 8**0.5
+
+
+@pytest.mark.parametrize("device", ["H100", "cpu"])
+def test_attention_never_takes_it(device):
+    def fn(q, k, v):
+        return jax.nn.softmax(q @ k.mT) @ v @ WEIGHTS[2]
+
+    mixed = amp.autocast(fn, device=device, **SMALL)
+    assert [made for made, _ in outcomes(mixed, *normal(0, 3, 2, 32, 32))] == [False]
