@@ -262,17 +262,17 @@ NORM = Table(
 )
 
 
-def pooled(window, **options):
-    """The data is full of ties, whose gradient must go where JAX sends it."""
+def pooled(window, ties=np.round, **options):
+    """The gradient of ties must go where JAX sends it."""
 
     def fn(x):
         return lax.reduce_window(x, -np.inf, lax.max, (1, window, window), (1, 2, 2), "SAME", **options)
 
-    return fn, np.round(normal(0, 2, 9, 8))
+    return fn, ties(normal(0, 2, 9, 8))
 
 
 POOLING = Table(
-    {"3 x 3": pooled(3), "2 x 2": pooled(2)},
+    {"no ties": pooled(3, np.asarray), "3 x 3": pooled(3), "2 x 2": pooled(2)},
     {"5 x 5": (pooled(5), "25 elements"), "dilated": (pooled(2, window_dilation=(1, 2, 2)), "dilated")},
 )
 

@@ -202,3 +202,16 @@ def test_two_heads_that_label_each_other_cannot_both_wait():
     mixed = autocast(fn, dtype="float16")
     assert [made for made, _ in rows(mixed, "cross-entropy", *args)] == [True, False]
     assert_agrees(with_gradient, mixed, fn, *args)
+
+
+def test_a_pools_second_derivative_follows_the_winner_of_a_tie():
+    """JAX's own pool picks other winners for it than for the first, so the reference is a gather."""
+
+    def gathered(x):
+        padded = jnp.pad(x, ((0, 0), (1, 1), (0, 1)), constant_values=-np.inf)
+        taps = jnp.stack([padded[:, i : i + 9 : 2, j : j + 7 : 2] for i in range(3) for j in range(3)])
+        return jnp.take_along_axis(taps, taps.argmax(0, keepdims=True), 0)[0]
+
+    fn, x = TABLES["pooling"].spellings["3 x 3"]
+    assert_agrees(with_gradient, autocast(fn, dtype="float16"), gathered, x)
+    assert_agrees(second_order, autocast(fn, dtype="float16"), gathered, x)
