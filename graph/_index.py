@@ -1,7 +1,7 @@
 """Who makes and who reads each value of a graph, in its bodies too. Each table is built on first use."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import cached_property
 
 from ._ir import Graph, Node, Value, is_inexact
@@ -45,6 +45,15 @@ class Index:
                     crossings[later].append(earlier)
         return crossings
 
+    @cached_property
+    def onward(self) -> defaultdict[Value, list[Value]]:
+        """`crossings`, the other way round."""
+        onward = defaultdict(list)
+        for later, values in self.crossings.items():
+            for earlier in values:
+                onward[earlier].append(later)
+        return onward
+
     def read_count(self, value: Value) -> int:
         return self.outputs[value] + sum(reader.inputs.count(value) for reader in self.readers[value])
 
@@ -64,4 +73,17 @@ class Index:
             if value not in found and is_inexact(value):
                 found.add(value)
                 pending.extend(self.parents(value, passes))
+        return found
+
+    def downstream(self, seeds: Iterable[Value], passes: Callable[[Node, Set[Value]], bool]) -> set[Value]:
+        """The seeds, and what is made from them by readers that `passes`, given the values found so far."""
+        found: set[Value] = set()
+        pending = list(seeds)
+        while pending:
+            value = pending.pop()
+            if value not in found:
+                found.add(value)
+                pending.extend(self.onward.get(value, ()))
+                readers = (node for node in self.readers[value] if not node.bodies and passes(node, found))
+                pending.extend(result for node in readers for result in node.outputs)
         return found

@@ -54,6 +54,28 @@ def contraction(node: Node) -> Any:
             return lhs[-1]
 
 
+def matrix_sizes(node: Node) -> tuple[float, float, float]:
+    """The rows, terms and columns of a product, seen as a batch of matmuls. A symbolic one is infinite."""
+    lhs, rhs, result = (value.size for value in (*node.inputs[:2], node.outputs[0]))
+    terms = contraction(node)
+    sizes = (result * terms // (rhs or 1), terms, result * terms // (lhs or 1))
+    rows, terms, columns = (size if isinstance(size, int) else math.inf for size in sizes)
+    return rows, terms, columns
+
+
+def filter_channels(node: Node) -> int | None:
+    """For a convolution whose kernel reads one channel at a time, how many channels it makes."""
+    kernel = node.inputs[1].shape
+    if node.op == "conv_general_dilated":
+        made, read = (kernel[axis] for axis in node.attrs["dimension_numbers"].rhs_spec[:2])
+    elif node.op == "conv2d":
+        made, read = kernel[:2]
+    else:
+        return None
+    groups = node.attrs.get("feature_group_count") or node.attrs["groups"]
+    return made if read == 1 and made == groups and isinstance(made, int) else None
+
+
 def flops(node: Node) -> int:
     """Multiplications and additions of one forward run of a product, leaving out dilation's zeros."""
     query, other = (value.shape for value in node.inputs[:2])

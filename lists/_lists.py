@@ -233,6 +233,8 @@ CENTRING = "centring"
 RESHAPES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
 # With the other ops that neither drop an element nor change one.
 VIEWS = RESHAPES | {"rev", "copy", "stop_gradient", "name", "pvary"}
+# Ops that take a part of their operand.
+PARTS = frozenset({"slice", "dynamic_slice", "split", "unstack"})
 
 # JAX functions whose inner products are steps of a numerical method, not layers.
 NUMERICAL_ROUTINES = frozenset(

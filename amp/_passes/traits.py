@@ -1,13 +1,22 @@
 """What kind of node this is, as every pass asks."""
 
 from ..graph._ir import CAST, Node
+from ..graph._products import contraction
 from ..graph._recompute import CHEAP
 from ..lists import family_of
+
+SHORTEST_CONTRACTION = 8
 
 
 def is_product(node: Node) -> bool:
     """A matmul or a convolution. A fusion is none: its body holds its products."""
     return node.fused is None and family_of(node.op).list == "allow"
+
+
+def is_short(node: Node) -> bool:
+    """Whether a product sums too few terms for the matrix units."""
+    terms = contraction(node)
+    return node.op != "attention" and isinstance(terms, int) and terms < SHORTEST_CONTRACTION
 
 
 def is_light(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Give every node a decision. Types do not change yet: `insert_casts` carries the decisions out."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,11 +12,16 @@ from ...graph._varied import select
 from ...lists import Policy
 from ..job import Job
 from ..outcome import Outcome
-from ..traits import is_product
+from ..traits import is_product, is_short
 from .centring import centre_heads
-from .overrides import Ask, Override, Overrides, Selectable, find_overrides
+from .inheritance import Inheritance, early_gradients, find_inheritance
+from .keys import centre_keys
+from .layers import find_non_layers
+from .overrides import Ask, Overrides, Selectable, find_overrides
 from .provenance import Provenance, Provenances, find_provenances
+from .roles import Role
 from .rules import Facts, as_traced, decide
+from .solvers import find_solver_values
 from .uses import Use, find_uses
 
 # Half values pass in and out of these as they are: a checkpoint then saves half, and relu stays exact.
@@ -27,7 +33,7 @@ def assign(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
         graph, job.policy, job.overrides, job.provenances, dict.fromkeys(graph.outputs, Use.OUTPUT)
     )
     decided = _assign(graph, dtypes_of(graph.inputs), facts)[0]
-    return centre_heads(decided, job)
+    return centre_heads(centre_keys(decided, job), job)
 
 
 def _facts(
@@ -38,7 +44,12 @@ def _facts(
     of_outputs: Mapping[Value, Use],
 ) -> Facts:
     index = Index(graph)
-    return Facts(policy, overrides, provenances, find_uses(index, provenances, of_outputs), index)
+    uses, solved = find_uses(index, provenances, of_outputs), find_solver_values(index, provenances)
+    non_layers = find_non_layers(index, provenances)
+    held = (n for n in index.positions if is_product(n) and (n in non_layers or n.outputs[0] in solved))
+    operands = (v for n in held if not is_short(n) and Ask.ALLOW not in overrides.asks(n) for v in n.inputs)
+    exact = index.upstream(operands, lambda node: node.op != "add" and not is_product(node))
+    return Facts(policy, overrides, provenances, uses, index, non_layers, solved, exact)
 
 
 def _assign(graph: Graph, input_dtypes: Sequence[Any], facts: Facts) -> tuple[Graph, tuple[Any, ...]]:
@@ -68,41 +79,40 @@ def _assign_bodies(node: Node, have: tuple[Any, ...], facts: Facts) -> Node:
     else:
         bodies = tuple(_assign(body, dtypes_of(body.inputs), facts)[0] for body in node.bodies)
         decision = as_traced(node, "its operands, carries and results keep their traced dtypes")
-    derivative = (
-        None if node.derivative is None else _assign_derivative(node, node.derivative, decision, facts)
+    node = replace(node, bodies=bodies, decision=decision)
+    return replace(
+        node, derivative=node.derivative and _assign_derivative(node, node.derivative, decision, facts)
     )
-    return replace(node, bodies=bodies, derivative=derivative, decision=decision)
 
 
 def _assign_derivative(node: Node, derivative: Derivative, decision: Decision, facts: Facts) -> Derivative:
     """Treat a custom derivative as the code around its node is treated."""
-    policy, is_jvp = facts.policy, node.op == "custom_jvp_call"
+    inheritance, is_jvp = find_inheritance(node.bodies[0], facts), node.op == "custom_jvp_call"
+    policy = replace(facts.policy, level="O1") if inheritance.solves else facts.policy
     provenances = [facts.provenances[value]._replace(view_of=None) for value in node.inputs]
     uses = [facts.uses[value] for value in node.outputs]
     inexact = [is_inexact(value) for value in node.outputs]
-    # A selector may name a product of the body in a way that its twin in the rule does not answer to.
-    found = (facts.overrides.get(inner.origin) for inner in node.bodies[0].walk() if is_product(inner))
-    override = min(filter(None, found), key=lambda override: override.asks is not Ask.DENY, default=None)
+    part = functools.partial(_assign_part, policy=policy, inheritance=inheritance)
 
     def rewrite(graphs: tuple[Graph, ...], varied: tuple[bool, ...]) -> tuple[Graph, ...]:
         first, *backward = graphs
         if is_jvp:
             tangents = [
-                Provenance(provenance.weights, tangent=True) for provenance in select(provenances, varied)
+                Provenance(p.weights, tangent=True, role=max(p.role, Role.WEIGHT))
+                for p in select(provenances, varied)
             ]
             dtypes = (*decision.operands, *select(decision.operands, varied))
-            return (
-                _assign_part(
-                    first, dtypes, provenances + tangents, uses + select(uses, inexact), policy, override
-                ),
-            )
+            result_uses = uses + select(uses, inexact)
+            return (part(first, dtypes, provenances + tangents, result_uses, results=len(uses)),)
         return (
-            _assign_part(first, decision.operands, provenances, uses, policy, override),
-            *(_assign_part(graph, dtypes_of(graph.inputs), [], [], policy, override) for graph in backward),
+            part(first, decision.operands, provenances, uses, results=len(uses)),
+            *(part(graph, dtypes_of(graph.inputs), [], [], results=None) for graph in backward),
         )
 
-    seen = tuple((provenance.weights, provenance.size, provenance.form) for provenance in provenances)
-    return rewritten_derivative(derivative, rewrite, (policy, node.origin.scope, tuple(uses), override, seen))
+    seen = tuple((p.weights, p.size, p.form, p.role, p.widened) for p in provenances)
+    return rewritten_derivative(
+        derivative, rewrite, (policy, node.origin.scope, tuple(uses), inheritance, seen)
+    )
 
 
 def _assign_part(
@@ -110,9 +120,12 @@ def _assign_part(
     dtypes: Sequence[Any],
     provenances: list[Provenance],
     uses: list[Use],
+    *,
+    results: int | None,
     policy: Policy,
-    override: Override | None,
+    inheritance: Inheritance,
 ) -> Graph:
+    """One graph of a rule. If it runs in the forward pass, its first `results` outputs are the function's."""
     of_inputs: dict[Value, Provenance] = dict(zip(graph.inputs, provenances, strict=False))
     # The outputs that `uses` leaves out are residuals and cotangents, on their way to other products.
     of_outputs: defaultdict[Value, Use] = defaultdict(lambda: Use.NONE)
@@ -120,8 +133,6 @@ def _assign_part(
         of_outputs[value] |= uses[i] if i < len(uses) else Use.PRODUCT
     inner = find_provenances(graph, of_inputs)
     overrides, _ = find_overrides(graph, policy, Selectable(inner, {}, {}))
-    if override is not None:
-        overrides = Overrides(
-            {node.origin: override for node in graph.walk() if is_product(node)} | overrides
-        )
+    early = early_gradients(graph, results, inner) if results and policy.half == "float16" else {}
+    overrides = Overrides({**early, **inheritance.of(graph), **overrides})
     return _assign(graph, dtypes, _facts(graph, policy, overrides, inner, of_outputs))[0]

@@ -6,13 +6,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from ...graph._ir import Constant, Graph, Node, Value
+from ...graph._ir import FLOAT32, HALF_TYPES, Constant, Graph, Node, Value
 from ...graph._wiring import carries, entries, exits
 from ...lists import family_of
-from ...lists._lists import COLLECTIVES, LAYOUT
+from ...lists._lists import COLLECTIVES, LAYOUT, PARTS
+from ..traits import is_product
 from .magnitudes import FIXED_FORMS, Form, bounded, form_after, size_after, too_large
+from .roles import Role, role_after, role_of_table
 
 # Larger constants are weights in all but name, and reading them would cost a copy from the device.
 _LARGEST_READ = 1 << 16
@@ -22,7 +25,6 @@ _MOST_WEIGHTS = 64
 _LONG_SCAN = 64
 _NO_BRANCH = -1
 _FLOAT16 = np.finfo(np.float16)
-_PARTS = frozenset({"slice", "dynamic_slice", "split", "unstack"})
 
 
 class Provenance(NamedTuple):
@@ -39,6 +41,9 @@ class Provenance(NamedTuple):
     branch: int = _NO_BRANCH
     # A tangent in a custom derivative rule. JAX transposes the ops that read it.
     tangent: bool = False
+    role: Role = Role.WEIGHT
+    # The function itself converted it, or something that it is made from, up from half.
+    widened: bool = False
 
     @property
     def is_weight(self) -> bool:
@@ -48,6 +53,9 @@ class Provenance(NamedTuple):
     @property
     def is_constant(self) -> bool:
         return self.numbers is not None or self.form in FIXED_FORMS
+
+
+_LITERAL = Provenance(form=Form.FIXED, role=Role.FIXED)
 
 
 class Provenances(dict[Value, Provenance]):
@@ -60,22 +68,22 @@ def _of_constant(value: Constant) -> Provenance:
     if not value.known:
         return Provenance()
     if not value.shape:
-        return _of_scalar(float(value.data), value.dtype) if value.castable else Provenance(form=Form.FIXED)
-    data = value.numbers(_LARGEST_READ) if value.castable and value.size else None
+        return _of_scalar(float(value.data), value.dtype) if value.castable else _LITERAL
+    is_number = value.castable or jnp.issubdtype(value.dtype, jnp.integer)
+    data = value.numbers(_LARGEST_READ) if is_number and value.size else None
     if data is None:
         return Provenance()
+    if not value.castable:
+        return Provenance(role=role_of_table(data))
     numbers = np.unique(data.astype(np.float64))
-    return Provenance(
-        numbers=numbers, size=float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0.0))
-    )
+    size = float(np.max(np.abs(numbers), where=np.isfinite(numbers), initial=0.0))
+    return Provenance(numbers=numbers, size=size, role=role_of_table(data))
 
 
 @functools.lru_cache(maxsize=1024)
 def _of_scalar(number: float, dtype: Any) -> Provenance:
     numbers = np.asarray([number], dtype).astype(np.float64)
-    return Provenance(
-        numbers=numbers, size=abs(float(numbers[0])) if math.isfinite(number) else 0.0, form=Form.FIXED
-    )
+    return _LITERAL._replace(numbers=numbers, size=abs(float(numbers[0])) if math.isfinite(number) else 0.0)
 
 
 def find_provenances(graph: Graph, given: Mapping[Value, Provenance] | None = None) -> Provenances:
@@ -96,7 +104,12 @@ def find_provenances(graph: Graph, given: Mapping[Value, Provenance] | None = No
 def _visit(graph: Graph, provenances: Provenances, branches: Iterator[int]) -> None:
     for node in graph.nodes:
         if not node.bodies:
-            provenances.update(dict.fromkeys(node.outputs, _after(node, provenances, branches)))
+            operands = [provenances[value] for value in node.inputs]
+            result = _after(node, provenances, branches)._replace(
+                role=role_after(node, [operand.role for operand in operands]),
+                widened=_is_widened(node, operands),
+            )
+            provenances.update(dict.fromkeys(node.outputs, result))
             continue
         provenances.update((inner, provenances[outer]) for outer, inner in entries(node))
         carried = [value for _, value in carries(node)]
@@ -112,8 +125,7 @@ def _visit(graph: Graph, provenances: Provenances, branches: Iterator[int]) -> N
             provenances.update(
                 (value, provenances[value]._replace(view_of=None)) for value in node.bodies[0].inputs
             )
-        for body in node.bodies:
-            _visit(body, provenances, branches)
+        _visit_bodies(node, provenances, branches)
         results: dict[Value, Provenance] = {}
         for inner, outer in exits(node):
             provenance = provenances[inner]
@@ -123,6 +135,25 @@ def _visit(graph: Graph, provenances: Provenances, branches: Iterator[int]) -> N
         provenances.update(results)
 
 
+def _visit_bodies(node: Node, provenances: Provenances, branches: Iterator[int]) -> None:
+    """A carry that starts as zeros or as an argument may become an activation, so a loop is read again."""
+    rising = True
+    while rising:
+        for body in node.bodies:
+            _visit(body, provenances, branches)
+        rising = False
+        for new, old in carries(node):
+            if provenances[new].role > provenances[old].role:
+                provenances[old], rising = provenances[old]._replace(role=provenances[new].role), True
+
+
+def _is_widened(node: Node, operands: Sequence[Provenance]) -> bool:
+    if is_product(node) or not node.outputs or node.outputs[0].dtype != FLOAT32:
+        return False
+    widens = node.op == "convert_element_type" and node.inputs[0].dtype in HALF_TYPES
+    return widens or any(operand.widened for operand in operands)
+
+
 def _either(one: Provenance, other: Provenance) -> Provenance:
     """A value that is chosen at run time."""
     return Provenance(
@@ -130,6 +161,7 @@ def _either(one: Provenance, other: Provenance) -> Provenance:
         size=max(one.size, other.size),
         branch=max(one.branch, other.branch),
         tangent=one.tangent or other.tangent,
+        role=max(one.role, other.role),
     )
 
 
@@ -151,7 +183,7 @@ def _after(node: Node, provenances: Provenances, branches: Iterator[int]) -> Pro
         )
     if family is LAYOUT and len(operands) == 1:
         rounds = node.op == "convert_element_type" and node.outputs[0].dtype != node.inputs[0].dtype
-        numbers, view_of = None if rounds else operands[0].numbers, None if node.op in _PARTS else views[0]
+        numbers, view_of = None if rounds else operands[0].numbers, None if node.op in PARTS else views[0]
         return operands[0]._replace(numbers=numbers, form=form, view_of=view_of)
 
     branch = max(provenance.branch for provenance in operands)

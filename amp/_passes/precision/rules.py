@@ -4,7 +4,7 @@ A user's override beats the dataflow rules here, and they beat the lists.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...graph._compat import is_transposed
 from ...graph._index import Index
 from ...graph._ir import FLOAT32, HALF_TYPES, Decision, DType, Node, Value, dtypes_of
 from ...graph._op import OpCall
-from ...graph._products import asks_for_precision, contraction
+from ...graph._products import asks_for_precision, contraction, dot_dimensions, matrix_sizes
 from ...lists import Policy, family_of
 from ...lists._lists import MATMULS, NUMERICAL_ROUTINES
-from ..traits import is_product
-from .magnitudes import FIXED_FORMS, Form, too_large
+from ..traits import SHORTEST_CONTRACTION, is_product, is_short
+from .magnitudes import Form, too_large
 from .overrides import Ask, Overrides
 from .provenance import Provenance, Provenances
-from .uses import SHORTEST_CONTRACTION, Use, Uses, is_short
+from .roles import Role
+from .uses import Use, Uses
 
 _NEEDS_EXACT_OPERANDS = {
     Use.INDEX: "its result becomes an index or is rounded to a whole number",
@@ -40,6 +40,9 @@ _NEEDS_EXACT_RESULT = {
 _NEVER_STORED_IN_HALF = ~(Use.PRODUCT | Use.SCALED_DOWN)
 # A sum of this many terms near 16 overflows float16.
 _LONG_CONTRACTION = 4096
+# A product with more results than this for each token is an output head, and no router.
+_MOST_EXPERTS = 1024
+SOLVER_REASON = "a loop runs it to a tolerance, which rounding noise would keep out of reach"
 POOLS = frozenset({"reduce_window_max", "max_pool2d"})
 _BROADCASTING = frozenset({"broadcast_in_dim", "broadcast_to", "tile", "max", "min", "clamp", "select_n"})
 
@@ -53,6 +56,10 @@ class Facts:
     provenances: Provenances
     uses: Uses
     index: Index
+    non_layers: Mapping[Node, str]
+    solver_values: Set[Value]
+    # What leads up to a product that is no layer, since the last sum or product.
+    exact: Set[Value]
 
     @property
     def half(self) -> DType:
@@ -141,7 +148,7 @@ def _product(node: Node, facts: Facts) -> Decision:
         return as_traced(node, "it asks for its own precision, such as HIGHEST")
     danger = None if allowed or already_half else _danger(node, facts)
     if danger is not None:
-        return _computed_in(FLOAT32, node, danger)
+        return _computed_in(FLOAT32, node, f"{danger}; `allow` rounds it anyway")
 
     reason = family_of(node.op).reason if override is None else override.reason
     decision = _computed_in(traced.pop() if already_half else facts.half, node, reason)
@@ -163,18 +170,18 @@ def _danger(node: Node, facts: Facts) -> str | None:
         return "it is a step of a linear algebra routine"
     if node.op == "dot_general" and _is_inner_product(node):
         return "an inner product of two vectors is a plain sum, and gains nothing in half"
+    if node.outputs[0] in facts.solver_values:
+        return SOLVER_REASON
     operands, uses = [facts.provenances[node.inputs[i]] for i in _data(node)], facts.uses[node.outputs[0]]
     lhs, rhs = operands[:2]
-    # The cotangent of a sum is fixed too, but a backward product is a layer like its forward twin.
-    fixed_values = node.op == "attention" and operands[2].form in FIXED_FORMS
-    no_layer = fixed_values or _is_no_layer(lhs, rhs) or _is_no_layer(rhs, lhs)
-    if no_layer and not is_transposed(node.origin.name_stack):
-        return "it has no weight: it is a sum, a count or a fixed filter, written as a product"
+    if Use.RANKING in uses and (lhs.widened or rhs.widened) and _is_router(node, facts):
+        return "the function converts an operand up to fp32 for it, and ranks the result, as a router does"
     if Use.LINEAR_CARRY in uses and Form.STATE in (lhs.form, rhs.form):
         return "it is a linear recurrence, in which the rounding of every step adds up"
     reasons = (
         *(_out_of_range(provenance, facts.half) for provenance in operands),
         *(reason for use, reason in _NEEDS_EXACT_OPERANDS.items() if use in uses),
+        facts.non_layers.get(node),
     )
     return next(filter(None, reasons), None)
 
@@ -184,10 +191,14 @@ def _is_inner_product(node: Node) -> bool:
     return len(node.outputs[0].shape) == len(batch)
 
 
-def _is_no_layer(one: Provenance, other: Provenance) -> bool:
-    if one.form in FIXED_FORMS:
-        return not other.is_weight or other.form not in (Form.ANY, *FIXED_FORMS)
-    return one.form is other.form is Form.WHOLE
+def _is_router(node: Node, facts: Facts) -> bool:
+    """A narrow layer. Attention's scores, which are widened for their softmax, have batch axes."""
+    dimensions = dot_dimensions(node)
+    if dimensions is None or dimensions[1][0]:
+        return False
+    rows, _, columns = matrix_sizes(node)
+    lhs, rhs = (facts.provenances[value].role for value in node.inputs)
+    return Role.WEIGHT in (lhs, rhs) and (columns if rhs is Role.WEIGHT else rows) < _MOST_EXPERTS
 
 
 def _out_of_range(provenance: Provenance, half: DType) -> str | None:
@@ -212,8 +223,6 @@ def _why_wide(node: Node, facts: Facts) -> str | None:
     if node.op == "attention":  # An average of its values is no larger than they are.
         return reason
     lhs, rhs = (facts.provenances[value] for value in node.inputs[:2])
-    if reason is None and lhs.branch == rhs.branch and not lhs.is_weight:
-        return "it sums squares, which grow with the length of the sum"
     if reason is None and facts.half == np.float16:
         if facts.provenances[result].size > 1:
             return "its operands are scaled up, so it is large"
@@ -287,7 +296,9 @@ def _infer(node: Node, have: Sequence[Any], facts: Facts) -> tuple[DType, str]:
 
 
 def _may_be_stored_in_half(node: Node, facts: Facts) -> bool:
-    uses = facts.uses[node.outputs[0]]
+    result, uses = node.outputs[0], facts.uses[node.outputs[0]]
+    if result in facts.solver_values or result in facts.exact:
+        return False
     return facts.policy.level == "O2" and Use.PRODUCT in uses and not uses & _NEVER_STORED_IN_HALF
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from ...graph._index import Index
 from ...graph._ir import Node, Value
-from ...graph._products import contraction
 from ...graph._wiring import carries
 from ...lists import family_of
 from ...lists._lists import (
@@ -24,11 +23,11 @@ from ...lists._lists import (
     SEARCH_ROUTINES,
     SOFTMAX,
 )
-from ..traits import is_product
+from ..traits import is_product, is_short
 from .magnitudes import Form
 from .provenance import Provenances
+from .roles import Role
 
-SHORTEST_CONTRACTION = 8
 # A result that is divided by this much was not yet normalised.
 _LARGE_DIVISOR = 64
 
@@ -64,11 +63,6 @@ _BY_OP = {
     **dict.fromkeys(("swap", "addupdate"), Use.OUTPUT),
     "fft": Use.NONE,
 }
-
-
-def is_short(node: Node) -> bool:
-    terms = contraction(node)
-    return node.op != "attention" and isinstance(terms, int) and terms < SHORTEST_CONTRACTION
 
 
 def _not_product(node: Node) -> bool:
@@ -147,11 +141,17 @@ def _direct_use(node: Node, provenances: Provenances) -> Use:
         use = Use.SCALED_DOWN
     elif node.op == "exp" and jnp.issubdtype(node.outputs[0].dtype, jnp.complexfloating):
         use = Use.ANGLE
-    elif node.op == "sub" and all(provenances[value].form is Form.SQUARE for value in node.inputs):
+    elif node.op == "sub" and _cancels(node, provenances):
         use = Use.CANCELLATION
     elif (node.op == "sub" or family_of(node.op) is COMPARISONS) and _locates(node, provenances):
         use |= Use.INDEX
     return use
+
+
+def _cancels(node: Node, provenances: Provenances) -> bool:
+    """A difference of two second moments, or of one and the fixed matrix that it should equal."""
+    others = [value for value in node.inputs if provenances[value].form is not Form.SQUARE]
+    return len(others) < 2 and all(provenances[v].role is Role.FIXED and len(v.shape) > 1 for v in others)
 
 
 def _locates(node: Node, provenances: Provenances) -> bool:
