@@ -114,16 +114,11 @@ def _transpose(cotangents: Any, *operands: Any, known: int, pull_back: Function,
     return [None] * known + [ct if ad.is_undefined_primal(x) else None for ct, x in pairs]
 
 
-def _batch(
-    operands: Sequence[Any],
-    axes: Sequence[Any],
-    *,
-    known: int,
-    push_forward: Function,
-    pull_back: Function,
-    **_: Any,
-) -> tuple[Any, list[int]]:
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any, list[Any]]:
     """The same primitive, around both functions vmapped. Every direction gets the mapped axis in front."""
+    if all(axis is None for axis in axes):
+        return _LINEAR.bind(*operands, **params), [None] * len(params["avals"])
+    known, push_forward, pull_back = params["known"], params["push_forward"], params["pull_back"]
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     directions = tuple(
         jax.lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
@@ -142,4 +137,4 @@ _LINEAR.def_abstract_eval(lambda *_, avals, **__: list(avals))
 mlir.register_lowering(_LINEAR, mlir.lower_fun(_apply, multiple_results=True))
 ad.primitive_jvps[_LINEAR] = _jvp
 ad.primitive_transposes[_LINEAR] = _transpose
-batching.primitive_batchers[_LINEAR] = _batch
+batching.fancy_primitive_batchers[_LINEAR] = _batch
