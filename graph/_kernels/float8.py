@@ -1,5 +1,6 @@
 """A matmul with E4M3 operands and an E5M2 gradient. Each tensor is scaled by its own largest value."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array, lax
 from .._device import Device, default_device
 from .kernel import Call, Kernel
 from .matmul import Dimensions
+from .platforms import on_cuda
 
 # Keeps the scale of an all-zero tensor finite.
 _SMALLEST_PEAK = 1e-30
@@ -36,10 +38,13 @@ def _quantised(x: Array, dtype: Any, *, is_weight: bool = False) -> Quantised:
 
 
 def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
+    def by(algorithm: Any, lhs: Array, rhs: Array) -> list[Array]:
+        return [lax.dot_general(lhs, rhs, dimensions, algorithm, preferred_element_type=jnp.bfloat16)]
+
     # Naming the algorithm sends the product straight to cuBLAS, past XLA's slower kernels and their long
     # tuning. It must be of the FP8 values themselves, so the scales come after. bf16 has the range for that.
-    algorithm = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if default_device().has_float8 else None
-    product = lax.dot_general(a[0], b[0], dimensions, algorithm, preferred_element_type=jnp.bfloat16)
+    cublas, plain = (functools.partial(by, how) for how in (lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, None))
+    (product,) = on_cuda(cublas, plain, a[0], b[0]) if default_device().has_float8 else plain(a[0], b[0])
     return (product.astype(jnp.float32) * (a[1] * b[1])).astype(jnp.bfloat16)
 
 

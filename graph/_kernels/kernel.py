@@ -33,6 +33,7 @@ class Kernel:
             operands that are `wanted`. Without it, JAX differentiates `forward`.
         refuses: `refuses(call, device)` gives the reason if the kernel would be wrong or slower there.
         runs_here: False where this process lacks the hardware or library, and `forward` emulates it.
+            Where it is true, a library is still called through `on_cuda`, as the CPU may run the result.
         elementwise: XLA fuses it with its neighbours, so the backward pass may recompute it as it does them.
         rounds_to: The dtype to which it rounds the operands of its products, if that is below half.
     """

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from ..._device import Device, default_device
-from ..._varied import gradients, of_varied, select
+from ..._varied import Function, gradients, of_varied, select
 from ..kernel import Call, Kernel
+from ..platforms import on_cuda
 from .formula import attend
 from .plan import Plan, arranged, masks
 
@@ -106,7 +107,10 @@ def _even(x: Array, axis: int, fill: float) -> Array:
 
 def _over_leading_axes(fn: Callable[..., list[Array]], plan: Plan) -> Callable[..., list[Array]]:
     """`fn`, which under `vmap` gets more leading axes. JAX's own rule for cuDNN fails on a shared mask."""
-    stacked = jax.custom_batching.custom_vmap(lambda *operands: fn(plan, *operands))
+    native, emulated = (functools.partial(fn, attention, plan) for attention in (_call_cudnn, _emulate_cudnn))
+    stacked = jax.custom_batching.custom_vmap(
+        lambda *operands: on_cuda(native, emulated, *operands) if _has_cudnn() else emulated(*operands)
+    )
 
     @stacked.def_vmap
     def _(size: int, batched: Sequence[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
@@ -117,7 +121,7 @@ def _over_leading_axes(fn: Callable[..., list[Array]], plan: Plan) -> Callable[.
     return stacked
 
 
-def _vjp(plan: Plan, query: Array, *rest: Array) -> tuple[Array, Any]:
+def _vjp(attention: Callable[..., Array], plan: Plan, query: Array, *rest: Array) -> tuple[Array, Any]:
     """cuDNN's output, with all leading axes joined into the batch, and JAX's pullback for the floats."""
     leading, operands = query.shape[:-3], (query, *rest)
 
@@ -126,7 +130,6 @@ def _vjp(plan: Plan, query: Array, *rest: Array) -> tuple[Array, Any]:
 
     def run(q: Array, k: Array, v: Array, *extra: Array) -> Array:
         named = {"mask" if x.dtype == bool else "bias": joined(x) if len(leading) > 1 else x for x in extra}
-        attention = _call_cudnn if _has_cudnn() else _emulate_cudnn
         return attention(joined(q), joined(k), joined(v), **named, scale=plan.scale, is_causal=plan.causal)
 
     floats = [x.dtype != bool for x in operands]
@@ -141,18 +144,20 @@ def _statistics(out: Array, pullback: Any) -> Array | None:
     return next((x for x in leaves if x.shape == (batch, heads, queries) and x.dtype == np.float32), None)
 
 
-def _cudnn_forward(plan: Plan, query: Array, *rest: Array) -> list[Array]:
-    out, pullback = _vjp(plan, query, *rest)
+def _cudnn_forward(attention: Function, plan: Plan, query: Array, *rest: Array) -> list[Array]:
+    out, pullback = _vjp(attention, plan, query, *rest)
     statistics = _statistics(out, pullback)
     if statistics is None:  # The emulation has none.
         statistics = jnp.zeros_like(out[..., 0].mT, np.float32)
     return [x.reshape(*query.shape[:-3], *x.shape[1:]) for x in (out, statistics)]
 
 
-def _cudnn_backward(plan: Plan, cotangent: Array, out: Array, statistics: Array, *operands: Array) -> Any:
+def _cudnn_backward(
+    attention: Function, plan: Plan, cotangent: Array, out: Array, statistics: Array, *operands: Array
+) -> Any:
     """JAX offers cuDNN's backward kernel only as a pullback. So the forward call is traced again, and its
     two results are swapped for the saved ones, which leaves it unread: the compiler drops it."""
-    again, pullback = _vjp(plan, *operands)
+    again, pullback = _vjp(attention, plan, *operands)
     saved = {id(again): out, id(_statistics(again, pullback)): statistics}
     pullback = jax.tree.map(lambda x: saved[id(x)].reshape(x.shape) if id(x) in saved else x, pullback)
     return list(pullback(cotangent.reshape(again.shape)))
@@ -164,7 +169,7 @@ def _call_cudnn(*arrays: Any, **options: Any) -> Array:
 
 
 def _emulate_cudnn(*arrays: Any, **options: Any) -> Array:
-    """JAX cannot even trace cuDNN's call without a GPU, and a report for one must not need it."""
+    """For other platforms, and for a process without a GPU, where JAX cannot even trace cuDNN's call."""
     out: Array = jax.nn.dot_product_attention(*(x.astype(np.float32) for x in arrays), **options)
     return out.astype(arrays[0].dtype)
 

@@ -1,0 +1,64 @@
+"""Calling NVIDIA's libraries from a computation that may turn out to run elsewhere.
+
+Kernels are chosen while tracing. Only lowering knows the platform, which committed arrays, `compute_on` or an
+export can make another one than the default.
+
+`lax.platform_dependent` would trace the stand-in for every call, and put a conditional around the library's
+call. With this primitive, the GPU's program is that of the bare call.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from .._compat import open_up
+from .._varied import Function
+
+
+def on_cuda(native: Function, stand_in: Function, *operands: Any) -> list[Any]:
+    """`native(*operands)` where that is lowered for an NVIDIA GPU, and else `stand_in(*operands)`.
+
+    Both give a list of the same types, and close over no traced value. The result cannot be differentiated.
+    """
+    whole = jax.make_jaxpr(lambda *given: native(*given))(*operands)
+    jaxpr, _ = open_up(whole)
+    # JAX drops unread calls only inside the primitives that it knows.
+    needed, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return list(_ON_CUDA.bind(*operands, jaxpr=whole.replace(jaxpr=needed), stand_in=stand_in))
+
+
+_ON_CUDA = Primitive("amp_on_cuda")
+_ON_CUDA.multiple_results = True
+
+
+def _native(*operands: Any, jaxpr: Any, **_: Any) -> Any:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _stand_in(*operands: Any, stand_in: Function, **_: Any) -> Any:
+    return stand_in(*operands)
+
+
+def _eagerly(*operands: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(lambda *given: _ON_CUDA.bind(*given, **params))(*operands)
+
+
+def _batch(
+    _: Any, operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, stand_in: Function
+) -> tuple[Any, list[Any]]:
+    if all(axis is None for axis in axes):
+        return _ON_CUDA.bind(*operands, jaxpr=jaxpr, stand_in=stand_in), [None] * len(jaxpr.out_avals)
+    results = on_cuda(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)), jax.vmap(stand_in, tuple(axes)), *operands)
+    return results, [0] * len(results)
+
+
+_ON_CUDA.def_impl(_eagerly)
+_ON_CUDA.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_stand_in, multiple_results=True))
+mlir.register_lowering(_ON_CUDA, mlir.lower_fun(_native, multiple_results=True), platform="cuda")
+batching.fancy_primitive_batchers[_ON_CUDA] = _batch
