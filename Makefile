@@ -4,7 +4,11 @@ VENV ?= .venv
 PINS ?=
 # JAX's extra for the NVIDIA driver, if there is a GPU. `make demo CUDA=` stays on the CPU.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| sort -t, -k2n \
 	| awk -F', *' 'NR == 1 && int($$1) >= 525 { print (int($$1) >= 580 && $$2 >= 7.5 ? "cuda13" : "cuda12") }')
+# cuDNN 9.11 dropped the GPUs before Turing, such as the V100, and pip would take a newer one.
+CUDNN ?= $(if $(filter cuda12,$(CUDA)),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| awk '$$1 + 0 > 0 && $$1 < 7.5 { print "nvidia-cudnn-cu12<9.11"; exit }'))
 
 BIN := $(VENV)/bin
 comma := ,
@@ -41,5 +45,5 @@ $(BIN)/pip:
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	@echo "Installing ampgraph[$*] into $(VENV). This can take a few minutes."
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
-		--editable '.[$*$(addprefix $(comma),$(CUDA))]' $(PINS)
+		--editable '.[$*$(addprefix $(comma),$(CUDA))]' $(foreach pin,$(CUDNN),'$(pin)') $(PINS)
 	@touch $@
