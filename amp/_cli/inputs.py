@@ -1,15 +1,15 @@
 """Reading one `--input`: a dtype and shape, a NumPy file or a plain value, with or without a name."""
 
 import ast
+import os
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from .arrays import read
 from .errors import mistake
 
 _NAMED = re.compile(r"\s*(?P<name>[^\W\d][\w./-]*)\s*=(?P<rest>.*)", re.DOTALL)
@@ -22,10 +22,10 @@ _FORMS = "write a dtype and a shape, as in 'f32[8,3]', 'i32[]' or 'x=f32[8,3]', 
 
 def parse(text: str) -> tuple[str | None, Any]:
     """The input's name, if it has one, and its value. A .npz file gives a dict."""
-    named = None if _is_file_name(text) and Path(text).is_file() else _NAMED.fullmatch(text)
+    named = None if _is_file_name(text) and os.path.isfile(text) else _NAMED.fullmatch(text)
     name, rest = (named["name"], named["rest"].strip()) if named else (None, text.strip())
     if _is_file_name(rest):
-        return name, _read(Path(rest).expanduser())
+        return name, read(Path(os.path.expanduser(rest)))
     if name and re.fullmatch(r"True|False|None|-?(0|[1-9]\d*)(\.\d*)?(e-?\d+)?", rest):
         return name, ast.literal_eval(rest)
     return name, _shape(rest, text)
@@ -48,27 +48,3 @@ def _shape(spec: str, text: str) -> jax.ShapeDtypeStruct:
         fix = "use f32, f16, bf16, i32, u8, bool or key, as in 'f32[8,3]'."
         raise mistake(f"Unknown dtype {match['dtype']!r} in --input {text!r}.", fix)
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(scalar_type))
-
-
-def _read(path: Path) -> Any:
-    if not path.is_file():
-        raise mistake(f"There is no file {str(path)!r}.", "check the path in --input.")
-    try:
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return _on_device(loaded)
-            return {name: _on_device(loaded[name]) for name in loaded.files}
-    except (OSError, EOFError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        why = "it does not hold plain arrays" if "pickle" in str(error) else str(error).rstrip(".")
-        fix = "save numeric arrays with np.save or np.savez. Pickled objects are never loaded."
-        raise mistake(f"Cannot read {str(path)!r}: {why}.", fix) from error
-
-
-def _on_device(array: np.ndarray[Any, Any]) -> jax.Array:
-    if array.dtype.kind not in "biufc":
-        raise TypeError(f"an array has dtype {array.dtype}")
-    narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False)
-    if array.dtype.kind in "iu" and not np.array_equal(narrowed, array):
-        raise ValueError(f"its integers do not fit in {narrowed.dtype}")
-    return jnp.asarray(narrowed)
