@@ -8,11 +8,11 @@ if _typing.TYPE_CHECKING:
     from ._autocast import autocast
     from ._diagnosis.calibrate import calibrate
     from ._diagnosis.check import check
+    from ._finite import keep_if_finite
     from ._model import model
     from ._run import full_precision
     from ._scaling import (
         ScalerState,
-        keep_if_finite,
         loss_scaled,
         scale_loss,
         scaler_state,
@@ -48,12 +48,12 @@ _HOMES = {
     "calibrate": "_diagnosis.calibrate",
     "check": "_diagnosis.check",
     "full_precision": "_run",
+    "keep_if_finite": "_finite",
     "model": "_model",
     "train_step": "_train",
     **dict.fromkeys(
         (
             "ScalerState",
-            "keep_if_finite",
             "loss_scaled",
             "scale_loss",
             "scaler_state",

@@ -1,6 +1,5 @@
 """Dynamic loss scaling, as an Optax transformation whose state holds the scale."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -10,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ._stuck import WATCH
+from ._finite import all_finite, choose, is_inexact
+from ._optimizer import acceptable, exact_zeros, ignored_inputs, refuse_trained_half, replacing
+from ._stuck import WATCH, stuck_after
 from .graph._ir import HALF_TYPES
-from .graph._sharding import is_sharded
 from .graph._source import explain
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class _Fields(NamedTuple):
     total_skipped: Array
     good_steps: Array  # Finite steps since the scale last changed.
     bad_steps: Array  # Skipped steps in a row since the scale last changed.
-    stuck_steps: Array  # Skipped steps in a row at the lowest scale.
+    stuck_steps: Array
     inner: Any
 
 
@@ -36,7 +36,8 @@ class ScalerState(_Fields):
         skipped: Whether the last step was skipped.
         total_skipped: How many steps were.
         good_steps, bad_steps: Finite or skipped steps in a row, towards the next change of scale.
-        stuck_steps: Skipped steps in a row at the lowest scale.
+        stuck_steps: Steps skipped at a sunk scale since it last grew, or in a row at a fixed one. The third
+            gives a warning. It is -1 while skips interrupt training at a sound scale.
         inner: The wrapped optimizer's state.
     """
 
@@ -73,7 +74,8 @@ def loss_scaled(
     """Wrap an optimizer, outermost, so that it skips non-finite gradients and adjusts a loss scale.
 
     `update` takes unscaled gradients, as `amp.value_and_grad` returns them, and passes on `params` and
-    extra arguments. `init` refuses half parameters, whose small updates would be rounded away.
+    extra arguments. A half parameter that `inner` trains is refused, as its small updates would be rounded
+    away. Frozen ones, and integer and boolean leaves, are accepted.
 
     Args:
         inner: The whole optimizer, clipping and `optax.MultiSteps` included.
@@ -81,7 +83,7 @@ def loss_scaled(
         growth_interval, growth_factor: After this many finite steps in a row, the scale is multiplied by
             this factor.
         backoff_interval, backoff_factor: The same, for skipped steps.
-        min_scale: The floor. Gradients that stay non-finite there are reported with one warning.
+        min_scale: The floor. Skips that go on there, or that sink the scale below 1, give one warning.
         max_scale: The ceiling.
         dynamic: False fixes the scale. Non-finite steps are still skipped.
         axis_name: Under `shard_map` or `pmap`, every mapped axis. If any device has a non-finite gradient,
@@ -110,7 +112,7 @@ def loss_scaled(
     wrapped = optax.with_extra_args_support(inner)
 
     def init(params: Any) -> ScalerState:
-        _refuse_half(params)
+        refuse_trained_half(wrapped, params)
         inner_state = wrapped.init(params)
         if any(_find(inner_state)):
             raise ValueError(explain("amp.loss_scaled is applied twice.", "keep only the outermost one."))
@@ -125,33 +127,44 @@ def loss_scaled(
                 "use the state from this optimizer's init; to resume, `opt.init(params)._replace(inner=old)`."
             )
             raise TypeError(explain(f"The optimizer state is a {type(state).__name__}.", fix))
-        finite = all_finite(grads)
+
+        def inner_update(given: Any) -> Any:
+            return wrapped.update(given, state.inner, params, **replacing(extra, grads, given))
+
+        taken = acceptable(grads, params, inner_update)
+        ignored = ignored_inputs(wrapped, taken, state.inner, params, replacing(extra, grads, taken))
+        checked = jax.tree.leaves_with_path({"grads": taken, "value": extra.get("value")})
+        finite = all_finite([leaf for path, leaf in checked if path not in ignored])
         if axis_name is not None:
             finite = jax.lax.psum((~finite).astype(jnp.int32), bound_axes(axis_name)) == 0
-        updates, inner_state = wrapped.update(grads, state.inner, params, **extra)
+        updates, inner_state = inner_update(taken)
+        updates = exact_zeros(updates, grads, params)
+        updates = choose(finite, updates, jax.tree.map(_no_update, updates))
 
         good, bad = jnp.where(finite, state.good_steps + 1, 0), jnp.where(finite, 0, state.bad_steps + 1)
         grow, shrink = good >= int(growth_interval), bad >= int(backoff_interval)
-        scale, at_floor = state.scale, jnp.array(True)
+        scale, floor = state.scale, math.inf
         if dynamic:
             factor = jnp.where(grow, float(growth_factor), jnp.where(shrink, float(backoff_factor), 1.0))
-            scale = jnp.clip(state.scale * factor, float(min_scale), float(max_scale))
-            at_floor = state.scale <= float(min_scale)
-        stuck = jnp.where(~finite & at_floor, state.stuck_steps + 1, 0)
-        # Adding -0.0 leaves every weight as it was; +0.0 would flip the sign of a negative zero.
-        return jax.tree.map(lambda u: _choose(finite, u, -jnp.zeros_like(u)), updates), ScalerState(
+            scale, floor = jnp.clip(scale * factor, float(min_scale), float(max_scale)), float(min_scale)
+        return updates, ScalerState(
             scale=scale,
             skipped=~finite,
             total_skipped=state.total_skipped + (~finite).astype(jnp.int32),
             good_steps=jnp.where(grow, 0, good),
             bad_steps=jnp.where(shrink, 0, bad),
-            stuck_steps=stuck,
+            stuck_steps=stuck_after(state, finite, scale, float(initial_scale), floor),
             inner=choose(finite, inner_state, state.inner),
         )
 
     optimizer = _Scaled(init, update)
     optimizer.axis_name = axis_name
     return optimizer
+
+
+def _no_update(update: Array) -> Array:
+    # Adding -0.0 leaves every weight as it was; +0.0 would flip the sign of a negative zero.
+    return -jnp.zeros_like(update) if is_inexact(update) else jnp.zeros_like(update)
 
 
 def bound_axes(axis_name: Hashable) -> tuple[Hashable, ...]:
@@ -170,46 +183,6 @@ def bound_axes(axis_name: Hashable) -> tuple[Hashable, ...]:
 def _require(holds: bool, given: str, wanted: str) -> None:
     if not holds:
         raise ValueError(explain(f"amp.loss_scaled cannot use {given}.", f"pass {wanted}."))
-
-
-def _refuse_half(params: Any) -> None:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        if getattr(leaf, "dtype", None) in HALF_TYPES:
-            cause = (
-                f"The parameter {jax.tree_util.keystr(path)} is {leaf.dtype}. "
-                "Small updates to a half weight are rounded away, so the optimizer needs fp32 master weights."
-            )
-            raise TypeError(explain(cause, "params = jax.tree.map(lambda p: p.astype(jnp.float32), params)"))
-
-
-def _is_inexact(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
-
-
-def all_finite(tree: Any) -> Array:
-    def checks(leaf: Any) -> Array:
-        """Kernel launches cost more than checks, so a matrix takes one, and vectors share the last."""
-        finite = jnp.isfinite(leaf)
-        if is_sharded(finite) or not 0 < finite.ndim <= 2:
-            return finite.all().reshape(1)
-        return finite.all(-1) if finite.ndim == 2 else finite
-
-    parts = [checks(leaf) for leaf in jax.tree.leaves(tree) if _is_inexact(leaf)]
-    return jnp.concatenate(parts).all() if parts else jnp.array(True)
-
-
-def _choose(condition: Array, new: Any, old: Any) -> Any:
-    return old if new is old else jnp.where(condition, new, old)
-
-
-def choose(condition: Array, new: T, old: T) -> T:
-    chosen: T = jax.tree.map(functools.partial(_choose, condition), new, old)
-    return chosen
-
-
-def keep_if_finite(new: T, old: T) -> T:
-    """`new` if every number in it is finite, else `old`. For running statistics."""
-    return choose(all_finite(new), new, old)
 
 
 def _is_optax_state(node: Any) -> bool:
@@ -267,7 +240,7 @@ def _widened(value: Any) -> Array:
 def scale_loss(loss: Any, opt_state: Any) -> Array:
     """The loss in fp32, times the current scale. Differentiate it, then call `amp.unscale`."""
     wide = _widened(loss)
-    if not _is_inexact(wide):
+    if not is_inexact(wide):
         raise TypeError(explain(f"The loss has dtype {wide.dtype}.", "return a floating-point loss."))
     return wide * scaler_state(opt_state).scale.astype(wide.dtype)
 
@@ -277,7 +250,7 @@ def unscale(grads: T, opt_state: Any) -> T:
     scale = scaler_state(opt_state).scale
 
     def divide(grad: Any) -> Any:
-        return _widened(grad) / scale.astype(_widened(grad).dtype) if _is_inexact(grad) else grad
+        return _widened(grad) / scale.astype(_widened(grad).dtype) if is_inexact(grad) else grad
 
     unscaled: T = jax.tree.map(divide, grads)
     return unscaled
@@ -289,7 +262,7 @@ def value_and_grad(
     """`jax.value_and_grad` with the backward pass at the current scale.
 
     The loss and the gradients come back unscaled, in fp32. `opt_state` is any pytree that holds exactly one
-    scaler, as for `amp.scaler_state`.
+    scaler, as for `amp.scaler_state`. Integer and boolean leaves beside the weights get `float0` gradients.
     """
     scaler = scaler_state(opt_state)
 
@@ -302,7 +275,10 @@ def value_and_grad(
         return scale_loss(loss, scaler), (loss, result[1]) if has_aux else loss
 
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        grads, result = jax.grad(scaled, argnums=argnums, has_aux=True)(*args, **kwargs)
+        # An argument with no float in it was named by mistake, which JAX then says.
+        named = [args[i:][:1] for i in jax.tree.leaves(argnums)]
+        allow_int = all(any(map(is_inexact, jax.tree.leaves(argument))) for argument in named)
+        grads, result = jax.grad(scaled, argnums, has_aux=True, allow_int=allow_int)(*args, **kwargs)
         return result, unscale(grads, scaler)
 
     return both

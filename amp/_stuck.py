@@ -1,4 +1,4 @@
-"""Warning once when training is stuck at the lowest loss scale, from outside the compiled step.
+"""Warning once when steps keep being skipped at a sunk loss scale, from outside the compiled step.
 
 A branch or a callback inside the step would make the host wait for the GPU on every step, which costs GPT-2
 a quarter of its speed. So the count is read from the states that steps return, and only once it has arrived.
@@ -10,10 +10,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# This many skipped steps in a row, with no lower scale left to try, are not bad luck.
+# This many skipped steps, with no useful lower scale left to try, are not bad luck.
 _STUCK_STEPS = 3
+# A scale that settles does not move by this factor.
+_FAR = 256
+# In place of the count, for as long as skips that interrupted training have not sunk the scale.
+_FALLING = -1
 
 _largest = jax.jit(jnp.max)
+
+
+def stuck_after(state: Any, finite: jax.Array, scale: jax.Array, initial: float, floor: float) -> jax.Array:
+    """`stuck_steps` after a step from `state` to `scale`. The floor of a fixed scale is infinite.
+
+    Finite steps do not clear the count until the scale grows, since rare NaN sinks it as surely as a burst.
+    """
+    # A large loss needs a scale below 1. So the search for one, at the start or after growth, may go lower.
+    interrupts = (state.good_steps > 0) | (state.stuck_steps != 0)
+    lowest_sound = jnp.where(interrupts, min(1, initial / _FAR), min(1, initial) / _FAR)
+    sunk = (state.scale <= floor) | (scale < lowest_sound)
+    count = jnp.maximum(state.stuck_steps, 0)
+    if_skipped = jnp.where(sunk, count + 1, jnp.where(interrupts, _FALLING, 0))
+    # A scale that is no lower than it began has not sunk, so there only skips in a row count.
+    if_finite = jnp.where((scale > state.scale) | (scale >= initial) | (floor >= initial), 0, count)
+    return jnp.where(finite, if_finite, if_skipped)
 
 
 class _Watch:
@@ -47,15 +67,13 @@ class _Watch:
                 self._on_its_way.copy_to_host_async()
 
     def _read(self, array: jax.Array) -> None:
-        count = int(jax.device_get(array).max())
-        if count == 1:  # A new streak. A zero may belong to another scaler, and any other to an older state.
-            self._warned = False
-        if count >= _STUCK_STEPS and not self._warned:
+        if jax.device_get(array).max() >= _STUCK_STEPS and not self._warned:
             self._warned = True
             warnings.warn(
-                f"Gradients were not finite for {_STUCK_STEPS} or more steps in a row at the lowest loss "
-                "scale, so training is not advancing. Loss scaling cannot cure this: look for NaN in the "
-                'data, find the overflow with amp.check, or use dtype="bfloat16".',
+                "Gradients keep being non-finite at the lowest loss scale, or at one that has sunk below 1. "
+                "Those steps are skipped, and a low scale flushes the other steps' small gradients to zero, "
+                "so training may have stopped. Loss scaling cannot cure this: look for NaN in the data (a "
+                'rare bad batch is enough), find the overflow with amp.check, or use dtype="bfloat16".',
                 RuntimeWarning,
                 stacklevel=1,
             )

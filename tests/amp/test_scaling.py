@@ -232,3 +232,22 @@ def test_misuse():
         amp.value_and_grad(lambda x: (x, x), state)(1.0)
     with explained(TypeError, "dtype int32", "amp.scale_loss(", "floating-point"):
         amp.scale_loss(jnp.int32(1), state)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (1, -1), (-1, 1, 1)])
+@pytest.mark.parametrize(
+    ("old", "new", "taken"),
+    [
+        pytest.param([-np.inf, -np.inf], [3, -np.inf], True, id="a running maximum"),
+        pytest.param([np.inf, np.nan, 1], [np.nan, 1, np.inf], True, id="a buffer that turns"),
+        pytest.param([-np.inf, 1], [np.inf, 1], False, id="the other sign"),
+        pytest.param([np.inf, 1], [np.nan, 1], False, id="an infinity becomes NaN"),
+        pytest.param([np.inf, 1], [np.inf, np.inf], False, id="one more"),
+    ],
+)
+def test_keep_if_finite_lets_deliberate_infinities_be(old, new, taken, shape):
+    # The infinity that leaves `other` does not excuse one that arrives elsewhere.
+    old, new = (
+        {"x": np.float32(x).reshape(shape), "other": np.float32(y)} for x, y in ((old, np.inf), (new, 2))
+    )
+    assert same_bits(jax.jit(amp.keep_if_finite)(new, old), new if taken else old)

@@ -117,3 +117,28 @@ def test_errors():
     nested = optax.chain(optax.clip(1.0), OPT)
     with explained(ValueError, "must be outermost", "amp.train_step(", "amp.loss_scaled("):
         amp.train_step(amp.model(lambda x: x.sum()), nested)({}, {}, nested.init({}), X)
+
+
+@amp.model(dtype="float16")
+def tracker(x, seen, gain=1.0):
+    best = layers.state("best", (2,), init.constant(-np.inf))
+    layers.update_state("best", best.at[0].max(seen))
+    return gain * jnp.mean(layers.linear(layers.batch_norm(x), 8) ** 2)
+
+
+@pytest.mark.parametrize("optimizer", [ADAMW, OPT], ids=["bare", "scaled"])
+@pytest.mark.parametrize(
+    ("batch", "moved"),
+    [
+        pytest.param((X, 3.0), ("best", "batch_norm"), id="an infinity that was there"),
+        pytest.param((X, np.inf), ("batch_norm",), id="a new one holds back its own array"),
+        pytest.param((X * 1e20, 3.0), ("best",), id="a variance that overflows holds back its mean"),
+        pytest.param((X, np.nan, np.nan), (), id="with the loss, it holds back everything"),
+    ],
+)
+def test_which_statistics_move(optimizer, batch, moved):
+    params, state = tracker.init(KEY, *batch)
+    _, after, _, _ = amp.train_step(tracker, optimizer)(params, state, optimizer.init(params), *batch)
+    assert {name: not same_bits(after[name], state[name]) for name in state} == {
+        name: name.startswith(moved) for name in state
+    }
