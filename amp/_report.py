@@ -27,7 +27,10 @@ class Report:
 
     @cached_property
     def half_flops_share(self) -> float:
-        """The share of the forward FLOPs of matmuls and convolutions that have half operands."""
+        """The share of the forward FLOPs of matmuls and convolutions that have half operands.
+
+        Those in an op that cannot be entered count too, in the dtypes that they were traced with.
+        """
         return summary.work_of(self._rewrite.after).half_share
 
     @cached_property

@@ -1,5 +1,6 @@
 """Everything that depends on the JAX version, or on the layout of its equations."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -26,6 +27,18 @@ _PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
 def open_up(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its `constvars`. Open and closed jaxprs are one class from JAX 0.11."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def read_as(eqn: Any) -> tuple[str, Mapping[str, Any]]:
+    """An equation's name and parameters. What `jax_remat3` traces is read as the op that it replaces."""
+    held = eqn.params.get("_prim")
+    match type(held).__name__:
+        case "RematTraced":
+            settings = {"policy": held.policy, "prevent_cse": getattr(held, "prevent_cse", True)}
+            return "remat2", {"jaxpr": held.jaxpr, "differentiated": False, **settings}
+        case "CheckpointName":
+            return "name", {"name": held.name}
+    return eqn.primitive.name, eqn.params
 
 
 def bodies(name: str, params: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -75,6 +88,12 @@ def nested_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
     for key, item in params.items():
         if item is not None:
             yield from search(list(vars(item).values()) if key == "_prim" else item)
+
+
+def grid_size(params: Mapping[str, Any]) -> int:
+    """How often a Pallas kernel runs, as far as that is static. 1 for any other op."""
+    grid = params["grid_mapping"].grid if "grid_mapping" in params else ()
+    return math.prod(size for size in grid if isinstance(size, int))
 
 
 def has_effects(eqn: Any) -> bool:

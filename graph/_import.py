@@ -69,7 +69,7 @@ def _origin(eqn: Any, outer: Origin, own_lines: bool) -> Origin:
 def _add_equation(
     builder: GraphBuilder, eqn: Any, inputs: tuple[Value, ...], origin: Origin, captured: Mapping[int, Value]
 ) -> tuple[Value, ...]:
-    name = eqn.primitive.name
+    name, params = _compat.read_as(eqn)
     outputs = tuple(Value(var.aval) for var in eqn.outvars)
     call = call_traced_as(eqn.params["jaxpr"]) if name == "jit" else None
     if call is not None:
@@ -83,9 +83,9 @@ def _add_equation(
 
     # JAX keeps a body's name stack relative to its equation, so only `scope` is joined.
     inside = Origin(origin.scope, origin.within, origin.traceback, source_info_util.new_name_stack())
-    bodies = tuple(_graph(b, inside, _has_own_lines(b)) for b in _compat.bodies(name, eqn.params))
+    bodies = tuple(graph_of(b, inside, _has_own_lines(b)) for b in _compat.bodies(name, params))
     derivative = _derivative(eqn, inputs, outputs, inside) if name in _RULES else None
-    node = Node(name, inputs, outputs, eqn.params, origin, eqn.primitive, None, bodies, derivative)
+    node = Node(name, inputs, outputs, params, origin, eqn.primitive, None, bodies, derivative)
     return builder.add(replace(node, has_effects=True) if _compat.has_effects(eqn) else node)
 
 
@@ -94,7 +94,7 @@ def _has_own_lines(jaxpr: Any) -> bool:
     return is_user_file(_compat.definition_file(jaxpr))
 
 
-def _graph(closed: Any, outer: Origin, own_lines: bool) -> Graph:
+def graph_of(closed: Any, outer: Origin, own_lines: bool) -> Graph:
     builder = GraphBuilder()
     inputs = [builder.input(var.aval) for var in _compat.open_up(closed)[0].invars]
     return builder.build(*splice(builder, closed, inputs, outer, own_lines=own_lines))
@@ -105,6 +105,7 @@ def _derivative(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], ins
     primitive, params, context = eqn.primitive, eqn.params, eqn.ctx
     avals = [value.aval for value in inputs]
     inexact = [is_inexact(value) for value in outputs]
+    own_lines = _has_own_lines(params["call_jaxpr"])  # Who wrote the function wrote its rules.
 
     @functools.cache
     def derivative(varied: tuple[bool, ...]) -> tuple[Graph, ...]:
@@ -114,7 +115,7 @@ def _derivative(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], ins
 
         with context.manager:
             jaxprs = _RULES[primitive.name](run, avals, varied, select(outputs, inexact))
-        return tuple(_graph(jaxpr, inside, own_lines=False) for jaxpr in jaxprs)
+        return tuple(graph_of(jaxpr, inside, own_lines) for jaxpr in jaxprs)
 
     return derivative
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import source_info_util
 
@@ -83,6 +84,8 @@ def run_node(node: Node, operands: list[Any]) -> list[Any]:
         return body(*operands) if kernel is None else launch(kernel, node.fused.call, body, operands)
     if node.bodies:
         return list(_CALLERS.get(node.op, _rebind)(node, operands))
+    if node.op == "name" and node.primitive.name != node.op:  # Traced under `jax_remat3`, for one dtype.
+        return [checkpoint_name(*operands, node.attrs["name"])]
     if node.op in ("dot_general", "ragged_dot_general") and _widens(node):
 
         def product(*given: Any, **result_type: Any) -> Any:
@@ -144,10 +147,18 @@ def _rebind(node: Node, operands: list[Any]) -> Any:
     """Bind the primitive again with new bodies, which keeps every parameter that we do not know."""
     closed = list(map(_traced_body, node.bodies, _compat.bodies(node.op, node.attrs)))
     if node.op == "remat2" and closed[0].consts:  # The primitive cannot hold constants; the API hoists them.
-        prevent_cse = node.attrs["prevent_cse"] is not False
-        block = jax.checkpoint(lower(node.bodies[0]), policy=node.attrs["policy"], prevent_cse=prevent_cse)
-        return block(*operands)
+        return _checkpointed(node, operands)
     return _compat.bind(node.primitive, _compat.with_bodies(node.op, node.attrs, closed), operands)
+
+
+def _checkpointed(node: Node, operands: list[Any]) -> Any:
+    options = {name: node.attrs[name] for name in ("policy", "prevent_cse")}
+    return jax.checkpoint(lower(node.bodies[0]), **options)(*operands)
+
+
+def _checkpoint(node: Node, operands: list[Any]) -> Any:
+    """What `jax_remat3` traced has another primitive, which only the API can bind to a new body."""
+    return (_rebind if node.primitive.name == node.op else _checkpointed)(node, operands)
 
 
 def _region(node: Node, operands: list[Any]) -> Any:
@@ -222,6 +233,7 @@ def _named_like(node: Node) -> Callable[..., list[Any]]:
 
 _CALLERS = {
     REGION: _region,
+    "remat2": _checkpoint,
     "shard_map": _shard_map,
     "custom_jvp_call": _custom_jvp,
     "custom_vjp_call": _custom_vjp,

@@ -6,11 +6,8 @@ from typing import Any
 
 import jax
 
-from . import _compat
 from ._ir import Graph, Node
 from ._kernels.matmul import Dimensions
-
-_PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 
 _DEFAULT_PRECISIONS = (None, "default", "bfloat16", "fastest", jax.lax.Precision.DEFAULT)
 
@@ -71,17 +68,3 @@ def runs(graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
         yield node, times
         for body in node.bodies:
             yield from runs(body, times * node.attrs["length"] if node.op == "scan" else times)
-
-
-def hides_products(node: Node) -> bool:
-    """Whether a node whose bodies we cannot enter holds a product."""
-
-    def search(params: Any) -> bool:
-        jaxprs = (_compat.open_up(jaxpr)[0] for jaxpr in _compat.nested_jaxprs(params))
-        equations = (eqn for jaxpr in jaxprs for eqn in jaxpr.eqns)
-        return any(eqn.primitive.name in _PRODUCT_PRIMITIVES or search(eqn.params) for eqn in equations)
-
-    if node.op == "call_exported":  # Already StableHLO, whose bytecode lists the names of its ops.
-        bytecode = node.attrs["exported"].mlir_module_serialized
-        return b"dot_general" in bytecode or b"convolution" in bytecode
-    return node.primitive is not None and not node.bodies and bool(node.attrs) and search(node.attrs)

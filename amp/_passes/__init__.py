@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..graph._device import Device, default_device
 from ..graph._ir import Graph, Node
-from ..graph._products import hides_products
+from ..graph._opaque import SOLVE, hidden_products
 from ..graph._verify import verify_changes
 from ..lists import Policy
 from ..lists._lists import NUMERICAL_ROUTINES, OP_NAMES
@@ -16,7 +16,7 @@ from .kernels import choose_kernels
 from .outcome import Outcome
 from .precision.assign import assign
 from .precision.casts import insert_casts
-from .precision.overrides import Ask, Overrides, Selectable, find_overrides
+from .precision.overrides import FULL_PRECISION, REWRITTEN, Ask, Overrides, Selectable, find_overrides
 from .precision.provenance import find_provenances
 from .recompute import plan_recomputation
 
@@ -111,7 +111,9 @@ def _no_match(selector: str) -> str:
 
 def _stays_fp32_unasked(node: Node, overrides: Overrides) -> bool:
     meant = overrides.asks(node) & (Ask.DENY | Ask.LEAVE) or NUMERICAL_ROUTINES & {*node.origin.within}
-    return not meant and hides_products(node)
+    if meant or node.op == SOLVE:
+        return False
+    return any({FULL_PRECISION, REWRITTEN}.isdisjoint(found.scope) for found in hidden_products(node))
 
 
 def _not_entered(node: Node) -> str:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from .._passes import Rewrite
 from .._passes.traits import is_product
 from ..graph._ir import CAST, HALF_TYPES, Graph, Node
+from ..graph._opaque import hidden_products
 from ..graph._products import flops, runs
 from ..graph._text import is_float8
 from .backward import has_gradient, kept_bytes
@@ -61,6 +62,8 @@ def work_of(graph: Graph) -> Work:
     for node, times in runs(graph):
         if is_product(node):
             work[tone(node)] += times * flops(node)
+        for hidden in hidden_products(node):
+            work["half" if hidden.half else "f32"] += times * hidden.flops
     return Work(work.total(), work["half"] + work["f8"], work["f8"])
 
 

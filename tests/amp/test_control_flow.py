@@ -9,6 +9,7 @@ import pytest
 from expect import same_bits
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import sequential_vmap
 from jax.experimental import io_callback
 from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
@@ -342,16 +343,66 @@ def matmul_kernel(w, x):
     return kernel_call(multiply, w, x)
 
 
-def conjugate_gradients(w, x):
-    return jax.scipy.sparse.linalg.cg(lambda v: v + w.T @ (w @ v), x[0], maxiter=3)[0]
-
-
 def test_matmuls_that_cannot_be_reached_are_reported():
     with pytest.warns(UserWarning, match=r"pallas_call at test_control_flow.py:\d+ holds matmuls"):
         assert products(half(matmul_kernel), W, X) == ["float32"]
     assert "cannot be entered" in str(half(matmul_kernel).report(W, X))
-    with pytest.warns(UserWarning, match="custom_linear_solve at"):
-        jax.eval_shape(half(conjugate_gradients), W, X)
+
+
+def gridded_kernel(w, x):
+    def multiply(w, x, out):
+        out[...] = x[...] @ w[...]
+
+    rows = pl.BlockSpec((2, 16), lambda i: (i, 0))
+    specs = {"in_specs": [pl.BlockSpec((16, 16), lambda i: (0, 0)), rows], "out_specs": rows}
+    return pl.pallas_call(multiply, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=4, **specs)(w, x)
+
+
+def exported(fn):
+    return lambda w, x: jax.export.export(jax.jit(fn))(W, X).call(w, x)
+
+
+def convolved(w, x):
+    return lax.conv(x[:, :, None], w[:, :, None], (1,), "SAME")[:, :, 0]
+
+
+def twice(w, x):
+    return lax.scan(lambda h, _: (layer(w, h), None), x, length=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("opaque", "layers"),
+    [
+        (matmul_kernel, 1),
+        (gridded_kernel, 1),
+        (sequential_vmap(layer), 1),
+        (sequential_vmap(twice), 2),
+        (sequential_vmap(jax.checkpoint(matmul_kernel)), 1),
+        (exported(layer), 1),
+        (exported(convolved), 1),
+    ],
+)
+def test_what_cannot_be_entered_counts_as_fp32(opaque, layers):
+    report = half(lambda w, x: opaque(w, layer(w, x))).report(W, X)
+    assert report.half_flops_share == pytest.approx(1 / (1 + layers))
+    assert "cannot be entered" in str(report)
+
+
+def test_autocast_inside_what_cannot_be_entered_counts_as_half():
+    report = half(lambda w, x: sequential_vmap(half(layer))(w, layer(w, x))).report(W, X)
+    assert report.half_flops_share == 1 and "cannot be entered" not in str(report)
+
+
+@pytest.mark.parametrize("solver", ["cg", "gmres", "bicgstab"])
+def test_a_solver_stays_fp32_on_purpose(solver):
+    def solve(w, x):
+        return getattr(jax.scipy.sparse.linalg, solver)(lambda v: v + v @ w @ w.T, x, maxiter=3)[0]
+
+    mixed = half(lambda w, x: jnp.tanh(solve(w, x) @ w))
+    assert products(mixed, W, X).count("float16") == 1  # A warning would be an error here.
+    assert 0 < mixed.report(W, X).half_flops_share <= 1 / 3
+    (node,) = (node for node in mixed.graph(W, X).walk() if node.op == "custom_linear_solve")
+    assert "operator stays fp32, because the solve runs to a tolerance" in node.decision.reason
 
 
 def test_nothing_is_reported_where_fp32_is_meant():
@@ -359,11 +410,38 @@ def test_nothing_is_reported_where_fp32_is_meant():
     assert set(products(half(lambda w, x: jnp.linalg.solve(w, x.T)), W, X)) <= {"float32"}
 
 
-UPGRADES = {
-    "jax_remat3": jax.checkpoint,
-    "jax_custom_vjp3": jax.custom_vjp,
-    "jax_custom_jvp3": jax.custom_jvp,
-}
+@pytest.fixture
+def remat3():
+    before = jax.config.values["jax_remat3"]
+    jax.config.update("jax_remat3", True)
+    yield
+    jax.config.update("jax_remat3", before)
+
+
+def test_a_checkpoint_of_remat3_is_entered(remat3):
+    def fn(w, x):
+        inner = jax.checkpoint(lambda h: layer(w, h))
+        return jax.checkpoint(lambda h: lax.scan(lambda h, _: (inner(h), None), h, length=2)[0])(x)
+
+    assert half(fn).report(W, X).half_flops_share == 1
+    assert set(products(with_gradient(half(fn)), W, X)) == {"float16"}
+    assert 0 < distance(compiled(with_gradient(half(fn)))(W, X), compiled(with_gradient(fn))(W, X)) < 5e-3
+    assert amp.check(fn, W, X, dtype="float16").ok
+    assert amp.check(fn, W * 1e6, X, dtype="float16").culprit.weight == "w"
+
+
+@pytest.mark.parametrize(("saved", "kept"), [((), []), (("hidden",), ["float16"])])
+def test_a_checkpoint_of_remat3_keeps_its_policy_and_saves_half(remat3, saved, kept):
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*saved))
+    def block(w, x):
+        return jnp.tanh(checkpoint_name(x @ w, "hidden")) @ w.T
+
+    narrow = W[:, :12]
+    residuals = jax.tree.leaves(jax.eval_shape(lambda w: jax.vjp(half(block), w, X)[1], narrow))
+    assert [str(x.dtype) for x in residuals if x.shape == (8, 12)] == kept
+
+
+UPGRADES = {"jax_custom_vjp3": jax.custom_vjp, "jax_custom_jvp3": jax.custom_jvp}
 
 
 @pytest.mark.parametrize("flag", [flag for flag in UPGRADES if flag in jax.config.values])
@@ -383,5 +461,6 @@ def test_an_opaque_upgrade_of_jax_is_reported_and_stays_correct(flag):
         with pytest.warns(UserWarning, match="cannot be entered"):
             got = compiled(with_gradient(half(fn)))(W, X)
         assert 0 < distance(got, compiled(with_gradient(fn))(W, X)) < 5e-3
+        assert half(fn).report(W, X).half_flops_share == pytest.approx(2 / 3)
     finally:
         jax.config.update(flag, before)

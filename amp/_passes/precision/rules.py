@@ -70,6 +70,8 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
     family, override = family_of(node.op), facts.overrides.get(node.origin)
     if override is not None and override.asks is Ask.LEAVE:
         return as_traced(node, override.reason)
+    if node.op == "custom_linear_solve" and NUMERICAL_ROUTINES.isdisjoint(node.origin.within):
+        return as_traced(node, "a solver's operator stays fp32, because the solve runs to a tolerance")
     if family.pinned:
         return as_traced(node, family.reason)
     if not _data(node):
