@@ -1,11 +1,12 @@
 """Everything that depends on the JAX version, or on the layout of its equations."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 R = TypeVar("R")
 
@@ -117,6 +118,18 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def scope_names(name_stack: Any) -> tuple[str, ...]:
     """The `named_scope` entries of a name stack, without transformations such as `vmap(...)`."""
     return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """While JAX transforms an equation, all that it traces takes that equation's line. This suspends that."""
+    # JAX ignores None, and records a new traceback in place of a false one, which must see no exception.
+    stack = contextlib.ExitStack()
+    stack.enter_context(source_info_util.user_context(cast(Any, False)))
+    try:
+        yield
+    finally:
+        stack.close()
 
 
 def is_transposed(name_stack: Any) -> bool:

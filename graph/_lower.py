@@ -85,7 +85,7 @@ def run_node(node: Node, operands: list[Any]) -> list[Any]:
     if node.bodies:
         return list(_CALLERS.get(node.op, _rebind)(node, operands))
     if node.op == "name" and node.primitive.name != node.op:  # Traced under `jax_remat3`, for one dtype.
-        return [checkpoint_name(*operands, node.attrs["name"])]
+        return [checkpoint_name(operands[0], node.attrs["name"])]
     if node.op in ("dot_general", "ragged_dot_general") and _widens(node):
 
         def product(*given: Any, **result_type: Any) -> Any:

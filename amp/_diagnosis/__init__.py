@@ -5,5 +5,7 @@ stats      the summary of one array               taps       carrying summaries 
 sites      the nodes that a policy rounds         kinks      where rounding may flip a gradient
 scales     the usable loss scales                 verdict    are the results close enough?
 blame      which nodes are at fault               examine    all of the above, for one policy on one batch
+loops      do while loops take as many trips?     dataflow   what a value depends on
 repair     the policy that cures the faults       findings   the report, and `wording` its text
+derivatives   the rules of custom derivatives, and the products in them
 """

@@ -6,7 +6,7 @@ on what it rounds, and from how much the gradient's error grows through it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from ..graph._index import Index
 from ..graph._ir import Graph, Node, Value
 from ..lists import family_of
 from ..lists._lists import DIVISION, LOGARITHMS, POWERS
-from .programs import Programs, Readings
+from .programs import Programs, Readings, Slot
 from .scales import gradient_peak, underflow
 from .sites import Site, Spot
 from .stats import distance
@@ -31,7 +31,7 @@ _FLOAT8_STEP = 16
 
 class Fault(NamedTuple):
     node: Node
-    kind: Literal["overflow", "underflow", "precision", "non-finite"]
+    kind: Literal["overflow", "underflow", "precision", "convergence", "non-finite"]
     detail: str
     cure: Literal["wide", "deny"] | None = None
     # For an estimate, the error that it explains, as a multiple of the limit.
@@ -84,8 +84,13 @@ def imprecisions(
     mixed: Readings,
     scale: float,
     worst: Comparison,
+    unseen: Set[Node],
+    of_the_rest: float,
 ) -> list[Fault]:
-    """The cheapest sites whose cure should bring `worst` under its limit, in the order of execution."""
+    """The cheapest sites whose cure should bring `worst` under its limit, in the order of execution.
+
+    No gradient shows how much the `unseen` sites matter, so they share the error that is not `of_the_rest`.
+    """
     size = math.hypot(
         *(fp32["output", i].norm for i in programs.compared if i in programs.subject.differentiated)
     )
@@ -106,7 +111,13 @@ def imprecisions(
         grown = 0 if grown < _JUMP * flushed else grown  # Or the same loss would count twice.
         return _Parts(operands, harm(site.results), grown / worst.limit, flushed / worst.limit)
 
-    parts = _fitted([parts_of(site) for site in sites], worst.excess)
+    seen = {site.node: parts_of(site) for site in sites if site.node not in unseen}
+    local = {s.node: _local_parts(s, fp32, mixed, programs.half, scale) for s in sites if s.node in unseen}
+    rest = min(of_the_rest, worst.error) / worst.limit
+    own = math.sqrt(worst.excess**2 - rest**2) if math.isfinite(rest) else 0
+    fitted = dict(zip(seen, _fitted(list(seen.values()), rest), strict=True))
+    fitted |= zip(local, _scaled_to(list(local.values()), own if math.isfinite(own) else 2), strict=True)
+    parts = [fitted[site.node] for site in sites]
     faults = []
     for i, cure in sorted(_cheapest_cures(sites, parts).items()):
         part = parts[i]
@@ -135,6 +146,27 @@ def _gradient_jump(site: Site, fp32: Readings, mixed: Readings, scale: float) ->
     return leaving if leaving > _JUMP * arriving else 0.0
 
 
+def _local_parts(site: Site, fp32: Readings, mixed: Readings, half: str, scale: float) -> _Parts:
+    """The relative error that a site makes in its own result, however much that result matters."""
+    eps = float(jnp.finfo(half).eps)
+
+    def errors(spots: Sequence[Spot]) -> list[float]:
+        slots: list[Slot] = [(kind, spot) for spot in spots for kind in ("value", "gradient")]
+        found = (distance(fp32.get(s), mixed.get(s), scale if s[0] == "gradient" else 1) for s in slots)
+        return [min(error, 1e3) for error in found if error]
+
+    leaving, arriving = (max([eps, *errors(spots)]) for spots in (site.node.outputs, site.operands))
+    grown = leaving if leaving > _JUMP * arriving else 0
+    rounded = max(eps, grown, min(1, underflow(site, fp32, half, "value")))
+    flushed = min(1, underflow(site, fp32, half) / scale)
+    return _Parts(0, 0, 0, flushed) if _JUMP * flushed > rounded else _Parts(rounded, 0, 0, 0)
+
+
+def _scaled_to(parts: list[_Parts], excess: float) -> list[_Parts]:
+    total = math.hypot(*(x for part in parts for x in part))
+    return [_Parts(*(x * excess / total for x in part)) for part in parts]
+
+
 def _fitted(parts: list[_Parts], excess: float) -> list[_Parts]:
     """Scaled so that together they make the measured error."""
     total = math.hypot(*(x for part in parts for x in part))
@@ -147,7 +179,7 @@ def _fitted(parts: list[_Parts], excess: float) -> list[_Parts]:
         return [p._replace(operands=p.operands * factor, result=p.result * factor) for p in parts]
     if not total:
         return [_Parts(excess / math.sqrt(len(parts)), 0, 0, 0) for _ in parts]
-    return [_Parts(*(x * excess / total for x in part)) for part in parts]
+    return _scaled_to(parts, excess)
 
 
 def _cheapest_cures(sites: Sequence[Site], parts: Sequence[_Parts]) -> dict[int, Literal["wide", "deny"]]:

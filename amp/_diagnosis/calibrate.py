@@ -27,6 +27,7 @@ from .examine import (
 from .programs import Programs
 from .repair import Names, cured, within_range
 from .subject import fingerprint, subject_of, unwrap, with_parameters
+from .wording import about_loop
 
 # Each round compiles one program for each batch shape.
 _GUIDED_ROUNDS = 5
@@ -98,7 +99,9 @@ def calibrate(fn: Any, batches: Iterable[Sequence[Any]], /, **options: Unpack[Ca
     programs = studied[0].programs
     for message in programs.trial(policy).rewrite.warnings_if_run:
         warn(message)
-    if programs.no_gradients:
+    if not any(batch.programs.compared for batch in studied):
+        warn("Nothing was calibrated: every floating-point result is empty. Pass batches that have rows.")
+    elif programs.no_gradients:
         warn(f"Only the forward pass was calibrated: {programs.no_gradients}")
     if policy != start and not any(is_product(site.node) for site in programs.trial(policy).sites):
         warn("The tolerance is met only with every matmul and convolution in fp32, which gains nothing.")
@@ -172,15 +175,15 @@ def _without(policy: Policy, selector: str, earlier: Policy) -> Policy:
 
 
 def _unmet(found: Examination) -> str:
-    worst = found.worst
+    worst, fix = found.worst, "look with amp.check for half values that the function holds."
+    if loop := found.failed_loop:
+        return explain(f"With every op that a policy can reach in fp32, {about_loop(loop)}.", fix)
     what = worst.name if worst.kind == "output" else f"the gradient of {worst.name}"
     cause = (
         f"The tolerance cannot be met: with every op that a policy can reach in fp32, the error in {what} is "
         f"still {worst.error:.2g}, above {worst.limit:.2g}."
     )
-    return explain(
-        cause, "raise `tolerance`, or look with amp.check for half values that the function holds."
-    )
+    return explain(cause, f"raise `tolerance`, or {fix}")
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,11 +20,13 @@ from .._passes.traits import is_product
 from ..graph._ir import HALF_TYPES, Node, Origin
 from ..lists import Policy
 from . import wording
-from .blame import gradient_overflows, guiltiest, overflows
+from .blame import Fault, gradient_overflows, guiltiest, overflows
 from .examine import Examination
+from .loops import Loop, clearly_differ, other_choice
+from .programs import Programs
 from .repair import Names, cured, scope_of, within_range
 from .sites import find_twins
-from .stats import Stats, distance
+from .stats import Stats, distance, trips_of
 from .verdict import Comparison
 
 JSON_VERSION = 1
@@ -76,6 +78,7 @@ class CheckReport:
     loss_scale: float
     loss_scales: tuple[float, float] | None
     notes: tuple[str, ...]
+    loops: tuple[Loop, ...]
     _repair: Callable[[], Policy] = field(compare=False)
     _rewrite: Rewrite = field(compare=False)
     _origins: tuple[Origin, ...] = field(compare=False)
@@ -105,7 +108,7 @@ class CheckReport:
             "comparisons": [comparison._asdict() for comparison in self.comparisons],
             **{
                 name: getattr(self, name)
-                for name in ("loss_scale", "loss_scales", "notes", "policy", "nodes")
+                for name in ("loss_scale", "loss_scales", "loops", "notes", "policy", "nodes")
             },
         }
         return json.dumps(_plain(document), indent=1, allow_nan=False)
@@ -147,7 +150,11 @@ def _plain(item: Any) -> Any:
 def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> CheckReport:
     programs, rewritten, names = found.programs, found.trial.rewrite, Names(found.programs)
     policy, ok = rewritten.policy, found.ok
-    guilty = {fault.node: fault for fault in guiltiest(found.faults)}
+    # Once a loop has made another choice, the error says nothing about any op's rounding.
+    estimated = 1 < found.worst.excess < math.inf and all(math.isfinite(f.blame) for f in found.faults)
+    parted = other_choice(programs, found.fp32, found.mixed) if estimated and not found.broken else None
+    guilty = {fault.node: fault for fault in guiltiest([] if parted else found.faults)}
+    in_rules = programs.rules.products
     tight = overflows(found.trial.sites, found.fp32, programs.half, headroom)
     near = {fault.node: fault for fault in tight if fault.node not in guilty and not found.broken}
     stored = {traced for value, traced in find_twins(rewritten).results.items() if value.dtype in HALF_TYPES}
@@ -170,7 +177,7 @@ def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> 
             half=node in rounding or not stored.isdisjoint(node.outputs),
             status="culprit" if node in guilty else "damaged" if spoiled and not ok else "ok",
             problem=fault.kind if fault else None,
-            detail=fault.detail if fault else None,
+            detail=_located(fault, programs) if fault else None,
             selector=names.selector(node) if fault and fault.cure else None,
             value=value,
             gradient=gradient,
@@ -185,10 +192,10 @@ def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> 
     measured = (
         n for n in programs.graph.walk() if n in guilty or any(("value", v) in found.fp32 for v in n.outputs)
     )
-    findings = {node: finding(node) for node in measured}
+    findings = {node: finding(node) for node in (*measured, *guilty, *near)}
     return CheckReport(
         ok=ok,
-        verdict=_verdict(found, arguments),
+        verdict=_verdict(found, arguments, parted),
         policy=policy,
         culprits=tuple(findings[node] for node in guilty),
         near_overflow=tuple(findings[node] for node in near if node in findings),
@@ -196,11 +203,39 @@ def report_of(found: Examination, arguments: Sequence[Any], headroom: float) -> 
         comparisons=() if found.broken else tuple(found.comparisons),
         loss_scale=found.scale,
         loss_scales=found.scales,
-        notes=(*_notes(found), *_narrow_escapes(found, names)),
+        notes=(*_allowed(guilty, policy, names), *_notes(found), *_narrow_escapes(found, names)),
+        loops=_distinct_loops(found),
         _repair=repair,
         _rewrite=rewritten,
-        _origins=tuple(node.origin for node in findings),
+        _origins=tuple((in_rules[n.origin][1].call if n.origin in in_rules else n).origin for n in findings),
     )
+
+
+def _located(fault: Fault, programs: Programs) -> str:
+    if fault.node.origin not in programs.rules.products:
+        return fault.detail
+    kind = programs.rules.products[fault.node.origin][1].kind
+    unscaled = ", where no loss scale applies" * (kind == "forward" and fault.kind == "underflow")
+    return f"in the {kind} rule of a custom derivative{unscaled}, {fault.detail}"
+
+
+def _distinct_loops(found: Examination) -> tuple[Loop, ...]:
+    """A rule often runs the function's own loop again."""
+    loops = [counted.loop for counted in found.loops]
+    own = {loop for loop in loops if loop.rule is None}
+    return tuple(
+        loop
+        for loop in loops
+        if loop.rule in (None, "backward") or dataclasses.replace(loop, rule=None) not in own
+    )
+
+
+def _allowed(guilty: Iterable[Node], policy: Policy, names: Names) -> Iterator[str]:
+    if texts := list(dict.fromkeys(text for node in guilty for text in names.selecting(node, policy.allow))):
+        yield (
+            f"allow={json.dumps(texts, ensure_ascii=False)} puts a culprit in half whatever the rules say. "
+            "The fix overrides that for the culprits alone."
+        )
 
 
 def _measures(found: Examination, kind: Literal["value", "gradient"], node: Node) -> Measures | None:
@@ -236,7 +271,7 @@ def _lost(wanted: Stats, got: Stats | None) -> tuple[float, float]:
     return overflow, max(0.0, wanted.nonzero / wanted.size - got.nonzero / got.size - overflow)
 
 
-def _verdict(found: Examination, arguments: Sequence[Any]) -> str:
+def _verdict(found: Examination, arguments: Sequence[Any], parted: Node | None) -> str:
     policy, worst = found.trial.rewrite.policy, found.worst
     if found.broken:
         pairs = zip(found.programs.graph.inputs, arguments, strict=True)
@@ -247,12 +282,22 @@ def _verdict(found: Examination, arguments: Sequence[Any]) -> str:
         return f"fp32 itself is not finite, in {found.broken}: half precision is not the cause.{cause}"
     what = worst.name if worst.kind == "output" else f"the gradient of {worst.name}"
     setting = f"{policy.dtype} at {policy.level}"
+    if not found.programs.compared:
+        return "nothing was compared, as every floating-point result is empty. Pass inputs that have rows."
     if found.ok:
         return f"{setting} matches fp32: {what} has an error of {worst.error:.2g}, within {worst.limit:.2g}."
     if math.isinf(worst.error):
         return f"{setting} makes {what} NaN or infinite."
+    gives = f"gives {what} an error of {worst.error:.2g}; the limit is {worst.limit:.2g}."
+    if loop := found.failed_loop:
+        return f"with {setting}, {wording.about_loop(loop)}." + f" That {gives}" * (worst.excess > 1)
+    if parted:
+        return (
+            f"{setting} {gives} But {parted.op} at {parted.origin.source} chose otherwise, as it may at a "
+            "near tie, and a loop went on from there. To judge the rounding, check one step of that loop."
+        )
     if worst.excess > 1:
-        return f"{setting} gives {what} an error of {worst.error:.2g}; the limit is {worst.limit:.2g}."
+        return f"{setting} {gives}"
     return f"{setting} overflows, though on these inputs the results survive it."
 
 
@@ -270,9 +315,18 @@ def _notes(found: Examination) -> list[str]:
         )
     if not found.trial.sites:
         notes.append("This policy rounds nothing, so the two runs are the same.")
+    for node, _, loop in found.loops:
+        unscaled = trips_of(row).total if (row := found.fp32.get(("trips", node.origin))) else loop.fp32
+        if loop.status == "ok" and clearly_differ(unscaled, loop.fp32):
+            notes.append(
+                f"In fp32 too, {wording.loop_name(loop)} takes {loop.fp32} trips at a loss scale of "
+                f"{found.scale:g}, against {unscaled} without one. Make its tolerance relative."
+            )
     products = [node for node in programs.graph.walk() if is_product(node)]
     if idle := sum(
-        ("value", node.outputs[0]) not in found.fp32 for node in products if node.outputs[0].castable
+        ("value", node.outputs[0]) not in found.fp32
+        for node in products
+        if node.outputs[0].castable and node.outputs[0].size
     ):
         notes.append(
             f"{idle} of {len(products)} products did not run, or ran in a body that takes a jax.Ref, "

@@ -6,7 +6,7 @@ They run one after the other. All that passes between them is the fp32 outputs a
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -23,17 +23,21 @@ from ..graph._lower import evaluate, watching
 from ..graph._schedule import REGION
 from ..lists import Policy
 from ..lists._lists import VIEWS
+from .derivatives import Rule, RuleKind, Rules, inside_custom_functions
 from .kinks import find_kinks, side_taken
-from .sites import Site, Spot, Twins, find_sites, find_twins
-from .stats import Stats
+from .sites import Site, Spot, Twins, find_rule_sites, find_sites, find_twins
+from .stats import Stats, trips_of
 from .subject import Subject
-from .taps import harvested, tap, tap_gradient
+from .taps import counting, harvested, tap, tap_gradient
 
 # "output" and "input" slots are numbered. They hold an output, or an input's gradient: in the fp32 run
 # itself, and in the mixed run its exact difference from that.
-Slot = tuple[Literal["value", "gradient", "side", "output", "input"], Spot | Origin | int]
+Slot = tuple[Literal["value", "gradient", "side", "trips", "output", "input"], Spot | Origin | int]
 Readings = dict[Slot, Stats]
 Program = Callable[..., tuple[list[Any], Readings]]
+
+_SPARE_TRIPS = 4096
+_MOST_SLOWDOWN = 10
 
 
 class Trial(NamedTuple):
@@ -58,11 +62,13 @@ class Programs:
         self.subject = replace(subject, arguments=[])
         self.graph = graph = subject.graph
         self.provenances, self.kinks = find_provenances(graph), find_kinks(graph)
-        self.half, self._device = policy.half, device
+        self.half = policy.half
+        self.rules, self.in_custom_functions = Rules(graph), inside_custom_functions(graph)
+        self._rewrite = functools.lru_cache(maxsize=2)(functools.partial(rewrite, graph, device=device))
         self.trial = functools.lru_cache(maxsize=2)(self._trial)
-        self._mixed = functools.lru_cache(maxsize=1)(self._mixed_program)
+        self._mixed = functools.lru_cache(maxsize=2)(self._mixed_program)
 
-        rounded = {site.node for site in self.trial(policy).sites}
+        rounded = {site.node for site in find_sites(self._rewrite(policy))}
         examined = [node for node in graph.walk() if node in rounded or is_product(node)]
         self._harmed = {value for node in examined for value in node.outputs}
         self._readers = {node.origin: node for node in examined}
@@ -88,7 +94,7 @@ class Programs:
             self._reference = self._reference_program()
         except Exception as error:  # JAX and users' rules refuse to differentiate in many ways.
             self.no_gradients, self.varied, self.weights = str(error).strip().split("\n")[0], [], []
-            self._copies = self._find_copies()
+            self._copies, self.rules = self._find_copies(), Rules(graph)
             self._reference = self._reference_program()
 
     def _find_copies(self) -> dict[Slot, Slot]:
@@ -108,26 +114,46 @@ class Programs:
         return copies
 
     def _trial(self, policy: Policy) -> Trial:
-        rewritten = rewrite(self.graph, policy, self._device)
-        return Trial(rewritten, find_sites(rewritten))
+        rewritten = self._rewrite(policy)
+        live = (site for site in find_sites(rewritten) if self.in_custom_functions.get(site.node, True))
+        return Trial(rewritten, [*live, *find_rule_sites(rewritten, self.rules.all)])
+
+    def loops(self) -> Iterator[tuple[Node, Graph, RuleKind | None]]:
+        """Each while loop, with the graph that holds it and the kind of rule which that is."""
+        for graph, kind in ((self.graph, None), *((rule.graph, rule.kind) for rule in self.rules.all)):
+            yield from ((node, graph, kind) for node in graph.walk() if node.op == "while")
 
     def reference(self, arguments: Sequence[Any], seed: int) -> Reference:
         rng, cotangents = np.random.default_rng(seed), []
         for value in self._differentiated():
             numbers = 1.0 if self.subject.has_loss else rng.standard_normal(value.shape, np.float32)
             cotangents.append(jnp.asarray(np.asarray(numbers, value.dtype)))
-        results, readings = self._reference(*arguments, *cotangents)
+        results, readings = self._reference(*arguments, *cotangents, limits={})
         readings |= {copy: readings[slot] for copy, slot in self._copies.items() if slot in readings}
         return Reference(readings, [*cotangents, *results])
 
     def mixed(self, policy: Policy, arguments: Sequence[Any], reference: Reference, scale: float) -> Readings:
-        _, readings = self._mixed(policy)(*arguments, *reference.arrays, np.float32(scale))
+        given = (*arguments, *reference.arrays, np.float32(scale))
+        _, readings = self._mixed(policy)(*given, limits=self._limits(reference))
         for copy, slot in self._copies.items():
             if (stats := readings.get(slot)) is not None:
                 if slot[0] == "input":  # It holds a difference, and sketches are linear.
                     stats = stats._replace(sketch=scale * (reference.readings[slot].sketch + stats.sketch))
                 readings[copy] = stats
         return readings
+
+    def trips_at(self, scale: float, arguments: Sequence[Any], reference: Reference) -> Readings:
+        """Readings that hold fp32's trips at a loss scale, which a backward loop's test may see."""
+        if scale == 1 or all(kind != "backward" for *_, kind in self.loops()):
+            return reference.readings
+        cotangents = [x * scale for x in reference.arrays[: len(self.subject.differentiated)]]
+        return self._reference(*arguments, *cotangents, limits=self._limits(reference))[1]
+
+    def _limits(self, reference: Reference) -> dict[Slot, int]:
+        """A loop that has no limit of its own may never end in half precision."""
+        slots: list[Slot] = [("trips", node.origin) for node, *_ in self.loops()]
+        ran = {slot: trips_of(row).longest for slot in slots if (row := reference.readings.get(slot))}
+        return {slot: _SPARE_TRIPS + _MOST_SLOWDOWN * ran.get(slot, 0) for slot in slots}
 
     def _differentiated(self) -> list[Value]:
         return [self.graph.outputs[i] for i in self.subject.differentiated]
@@ -215,21 +241,28 @@ class Programs:
                 tap(side_taken(alone, operands, results), ("side", alone.origin))
             return results
 
+        def observed(node: Node) -> Node:
+            return counting(node, ("trips", node.origin)) if node.op == "while" else self.rules.noting(node)
+
         def forward(node: Node, operands: list[Any], run: Any) -> list[Any]:
-            return tap_values(node, operands, run(node, operands))
+            return tap_values(node, operands, run(observed(node), operands))
 
         def both(node: Node, operands: list[Any], run: Any) -> list[Any]:
+            if node.origin in self.rules.products and is_product(node):
+                return _tapped_in_rule(
+                    *self.rules.products[node.origin], operands, functools.partial(run, node)
+                )
             is_outermost = (node.bodies[0].nodes if node.op == REGION else node) in outermost
             fixed = _undifferentiated(operands, node.inputs) if is_outermost else None
             for i, spot in operand_spots(node, "gradient"):
                 operands[i] = tap_gradient(operands[i], ("gradient", spot), harm=harm)
-            results: list[Any] = run(node, operands)
+            results: list[Any] = run(observed(node), operands)
             if fixed is not None:
                 with watching(forward):
                     # A body runs once more. Differentiation would hide some of its values (inside a custom
                     # rule) and repeat others (inside a checkpoint).
                     if node.bodies and not node.fused and not _takes_ref(node):
-                        run(node, fixed)
+                        run(observed(node), fixed)
                     tap_values(node, fixed, _undifferentiated(results, node.outputs))
             for i, value in result_spots(node):
                 if node.outputs[i] not in twins.bypassed:
@@ -246,6 +279,19 @@ class Programs:
         with watching(both if self.varied else forward):
             _, pull, outputs = jax.vjp(of_varied, *(arguments[i] for i in self.varied), has_aux=True)
             return [*map(jnp.asarray, outputs), *pull(list(cotangents))]
+
+
+def _tapped_in_rule(
+    product: Node, rule: Rule, operands: list[Any], run: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    """What grows with the loss scale counts as a gradient. A tap on a tangent is transposed into one."""
+
+    def tapped(x: Any, value: Value, spot: Spot) -> Any:
+        return tap(x, ("gradient" if value in rule.scaled else "value", spot)) if _tappable(value) else x
+
+    pairs = enumerate(zip(operands, product.inputs, strict=True))
+    results = run([tapped(x, value, (product.origin, i)) for i, (x, value) in pairs])
+    return [tapped(x, value, value) for x, value in zip(results, product.outputs, strict=True)]
 
 
 def _takes_ref(node: Node) -> bool:

@@ -26,6 +26,7 @@ class Names:
         self._prefixes = programs.subject.prefixes
         self._products = list(filter(is_product, programs.graph.walk()))
         self._selectable = Selectable.of(programs.graph, programs.provenances, {})
+        self._rules = programs.rules
 
     def weight(self, node: Node) -> str | None:
         """The path of the weight that a product reads."""
@@ -34,6 +35,9 @@ class Names:
     def selector(self, node: Node, among: Iterable[Origin] = ()) -> str:
         """The most telling selector that takes no product but this node and those `among`."""
         accepted = {node.origin, *among}
+        if node.origin in self._rules.products:
+            node, *others = self._stand_ins(node)
+            accepted.update(product.origin for product in (node, *others))
         for text in self._candidates(node):
             chosen = {
                 other.origin for other in self._products if selects(parse(text), other, self._selectable)
@@ -42,17 +46,27 @@ class Names:
                 return text
         return f"product:{self._selectable.numbers[node.origin]}" if is_product(node) else node.op
 
+    def selecting(self, node: Node, selectors: Sequence[str]) -> list[str]:
+        """Those of `selectors` that take the node."""
+        nodes = [node, *self._stand_ins(node)] if node.origin in self._rules.products else [node]
+        return [text for text in selectors if any(selects(parse(text), n, self._selectable) for n in nodes)]
+
+    def _stand_ins(self, node: Node) -> list[Node]:
+        """A rule's products follow those of the function's body or, if that has none, the call itself."""
+        call = self._rules.products[node.origin][1].call
+        return list(filter(is_product, call.bodies[0].walk())) or [call]
+
     def _weights(self, node: Node) -> Iterator[str]:
         """Data is an argument too, but is rarely part of a tree, or the second operand."""
         paths = [
             path
-            for value in node.inputs[1::-1]
+            for value in (node.inputs if node.bodies else node.inputs[1::-1])
             for path in sorted(self._selectable.provenances[value].weights)
         ]
         return iter(sorted(paths, key=lambda path: "/" not in path))
 
     def _candidates(self, node: Node) -> Iterator[str]:
-        weights = list(self._weights(node)) if is_product(node) else []
+        weights = list(self._weights(node)) if is_product(node) or node.derivative else []
         for path in weights[:1]:
             argument, _, rest = path.partition("/")
             if argument in self._prefixes and any(char.isalpha() for char in rest):

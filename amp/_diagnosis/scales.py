@@ -1,7 +1,7 @@
 """The loss scales at which the half gradients fit, from the fp32 run."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
@@ -26,10 +26,13 @@ class Window(NamedTuple):
         return isinstance(scale, float) and self.low <= scale <= self.high
 
 
-def underflow(site: Site, fp32: Readings, half: str) -> float:
-    """The relative error that half's smallest step leaves in a site's unscaled gradients."""
+def underflow(
+    site: Site, fp32: Readings, half: str, kind: Literal["value", "gradient"] = "gradient"
+) -> float:
+    """The relative error that half's smallest step leaves in a site's values or unscaled gradients."""
     step = float(jnp.finfo(half).smallest_subnormal) / math.sqrt(12)
-    found = (fp32.get(("gradient", spot)) for spot in site.gradients)
+    spots = site.gradients if kind == "gradient" else (*site.operands, *site.results)
+    found = (fp32.get((kind, spot)) for spot in spots)
     return max((step * math.sqrt(g.nonzero) / g.norm for g in found if g and g.norm), default=0.0)
 
 

@@ -1,6 +1,6 @@
 """The nodes of the traced graph that a rewrite rounds, and how the two graphs correspond."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from .._passes import Rewrite
@@ -8,8 +8,9 @@ from .._passes.traits import is_product
 from ..graph._ir import CAST, FLOAT32, HALF_TYPES, Graph, Node, Origin, Value
 from ..graph._products import flops, runs
 from ..graph._text import is_float8
-from ..lists import family_of
+from ..lists import Policy, family_of
 from ..lists._lists import MATMULS
+from .derivatives import Rule
 
 # Where an array is seen: as a node's result, or as one reader's operand, with that reader's gradient alone.
 Spot = Value | tuple[Origin, int]
@@ -22,21 +23,36 @@ class Site(NamedTuple):
     can_widen: bool
     flops: int
     float8: bool
+    in_rule: bool = False  # It is a step of a custom derivative, and has no backward products.
 
     @property
     def gradients(self) -> tuple[Spot, ...]:
         """Backward products are half on every side, even where the forward result is wide."""
-        return (*self.operands, *(self.node.outputs if is_product(self.node) else self.results))
+        differentiated = is_product(self.node) and not self.in_rule
+        return (*self.operands, *(self.node.outputs if differentiated else self.results))
 
 
 def find_sites(rewritten: Rewrite) -> list[Site]:
     """In the order of execution."""
-    decided = {node.origin: node.decision for node in _stage(rewritten, "assign").walk() if not node.bodies}
     float8 = {node.origin for node in rewritten.after.walk() if is_product(node) and is_float8(node)}
+    return _sites(rewritten.before, _stage(rewritten, "assign"), rewritten.policy, float8)
+
+
+def find_rule_sites(rewritten: Rewrite, rules: Sequence[Rule]) -> Iterator[Site]:
+    """The products that are rounded in derivative rules. A selector takes all of a rule's, so none widens."""
+    derivatives = {node.origin: node.derivative for node in _stage(rewritten, "assign").walk()}
+    for rule in rules:
+        if rule.products and (derivative := derivatives.get(rule.call.origin)):
+            sites = _sites(rule.graph, derivative(rule.varied)[rule.part], rewritten.policy, frozenset())
+            yield from (s._replace(can_widen=False, in_rule=True) for s in sites if s.node in rule.products)
+
+
+def _sites(traced: Graph, assigned: Graph, policy: Policy, float8: Set[Origin]) -> list[Site]:
+    decided = {node.origin: node.decision for node in assigned.walk() if not node.bodies}
     sites = []
-    for node, times in runs(rewritten.before):
+    for node, times in runs(traced):
         decision, family = decided.get(node.origin), family_of(node.op)
-        if decision is None or (family.list == "clear" and node.op not in rewritten.policy.allow):
+        if decision is None or (family.list == "clear" and node.op not in policy.allow):
             continue
         operands = tuple((node.origin, i) for i in _rounded(node.inputs, decision.operands))
         results = tuple(node.outputs[i] for i in _rounded(node.outputs, decision.results))

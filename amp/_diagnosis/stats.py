@@ -148,6 +148,38 @@ def unpack(stacked: Summary, sizes: Sequence[int]) -> list[Stats]:
     return list(map(Stats._make, zip(*(column.tolist() for column in columns), sketch, strict=True)))
 
 
+class Trips(NamedTuple):
+    """A while loop over all the times that it ran."""
+
+    runs: int
+    total: int
+    longest: int
+    elements: int  # Under `vmap`, each has its own test, and the loop runs until all have ended.
+    of_elements: int
+    cut_off: bool
+
+
+def trip_summary(trips: Array, of_elements: Array, elements: int, cut_off: Array) -> Summary:
+    """One run of a loop, in the fields whose way of merging suits each count. `trips_of` reads it."""
+    fields = {
+        "peak": _magnitude(trips.astype(np.float32))[0],
+        "visits": 1,
+        "nonzero": trips,
+        "too_large": of_elements,
+        "too_small": elements,
+        "nonfinite": cut_off,
+    }
+    first = np.arange(BUCKETS)[None] == 0
+    rows = {name: jnp.where(first, jnp.asarray(x, np.uint32), np.uint32(0)) for name, x in fields.items()}
+    return nothing(1)._replace(**rows)
+
+
+def trips_of(row: Stats) -> Trips:
+    return Trips(
+        row.size, row.nonzero, int(row.peak), row.too_small // row.size, row.too_large, row.nonfinite > 0
+    )
+
+
 def distance(wanted: Stats | None, got: Stats | None, scale: float = 1.0) -> float | None:
     """The relative L2 error of `got / scale`, as the sketches estimate it. None if they cannot."""
     if wanted is None or got is None or not wanted.size:

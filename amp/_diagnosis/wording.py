@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..graph._text import printable
+from .loops import Loop, trips_text
 
 if TYPE_CHECKING:
     from .findings import CheckReport, Finding, Measures
@@ -44,6 +45,12 @@ def rendered(report: "CheckReport") -> Iterator[RenderableType]:
             f"Damage: {damaged} other op{'s' * (damaged != 1)} only inherited wrong values or gradients."
         )
     yield from _listed("Near overflow:", report.near_overflow, "yellow")
+    if report.loops:
+        yield _line("Loops:")
+    for loop in sorted(report.loops, key=lambda loop: not loop.failed)[:_MOST_LISTED]:
+        yield _line(f"  {_sentence(about_loop(loop))}")
+    if len(report.loops) > _MOST_LISTED:
+        yield _line(f"  ... and {len(report.loops) - _MOST_LISTED} more")
     if scales := _loss_scales(report):
         yield _line(scales)
     for note in report.notes:
@@ -66,7 +73,21 @@ def _name(node: "Finding") -> str:
     return " ".join([node.op, *parts])
 
 
-def _source(node: "Finding") -> str:
+def loop_name(loop: Loop) -> str:
+    return (
+        "the loop" + f" at {_source(loop)}" * bool(loop.file) + f", in a {loop.rule} rule," * bool(loop.rule)
+    )
+
+
+def about_loop(loop: Loop) -> str:
+    remarks = {
+        "endless": ", and was cut off there",
+        "sampled": ": it follows its own choices, so that is no fault",
+    }
+    return f"{loop_name(loop)} takes {trips_text(loop)}{remarks.get(loop.status, '')}"
+
+
+def _source(node: "Finding | Loop") -> str:
     return f"{os.path.basename(node.file)}:{node.line}" if node.file else ""
 
 

@@ -292,3 +292,50 @@ def test_the_mixed_run_recomputes_as_the_real_one_does(monkeypatch):
     assert report.ok and None not in [node.value.error for node in report.nodes]
     monkeypatch.setattr(amp.graph._lower, "recomputing", faulty_region)
     assert not amp.check(fn, *args, dtype="float16").ok
+
+
+def attend(w, x):
+    return jax.nn.softmax(jax.nn.relu(x @ w) @ x.T) @ x
+
+
+def test_no_rows_leave_nothing_to_compare():
+    report = amp.check(attend, W, X[:0], dtype="float16")
+    assert report.ok and "nothing was compared" in str(report)
+    assert json.loads(report.to_json())["culprits"] == [] and report.to_html()
+    assert "nothing was compared" in amp.check(lambda x: jnp.tanh(x @ x.T) @ x, X[:0]).verdict
+    with pytest.warns(UserWarning, match="Nothing was calibrated"):
+        assert amp.calibrate(attend, [(W, X[:0])], dtype="float16") == amp.Policy(dtype="float16")
+
+
+def test_a_loss_over_no_rows_is_zero_or_not_finite():
+    assert amp.check(lambda w, x: jax.nn.relu(x @ w).sum(), W, X[:0], dtype="float16").ok
+    assert "fp32 itself is not finite" in amp.check(lambda w, x: (x @ w).mean(), W, X[:0]).verdict
+
+
+def test_an_empty_part_hides_no_fault_of_the_rest():
+    def fn(w, x):
+        return product(w, x), (x[:0] @ w).argmax(-1), x[:0] @ HEAD, x[:, :0] @ w[:0]
+
+    assert amp.check(fn, W, X, dtype="float16").culprit.weight == "w"
+    assert amp.calibrate(product, [(W, X[:0]), (W, X)], dtype="float16").wide == ("param:w",)
+
+
+@pytest.mark.parametrize(("platform", "op"), [("rocm", "cosine"), ("cuda", "tanh"), ("cpu", "sine")])
+def test_the_branch_is_that_of_the_platform_that_compiles_it(platform, op, monkeypatch):
+    def fn(w, x):
+        return lax.platform_dependent(x @ w, rocm=jnp.cos, cuda=jnp.tanh, default=jnp.sin)
+
+    lowered, jit = [], jax.jit
+
+    def noting_jit(program, **options):
+        def run(*args):
+            lowered.append(jit(program).trace(*args).lower(lowering_platforms=(platform,)).as_text())
+            return jit(program, **options)(*args)
+
+        return run if "compiler_options" in options else jit(program, **options)
+
+    monkeypatch.setattr(jax, "jit", noting_jit)
+    assert amp.check(fn, W / 300, X / 300, deny=["param:w"], reasons={"param:w": platform}).ok
+    assert len(lowered) == 2
+    for text in lowered:
+        assert f"stablehlo.{op} " in text and ("stablehlo.tanh " in text) == (platform == "cuda")

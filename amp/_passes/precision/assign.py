@@ -11,9 +11,16 @@ from ...graph._varied import select
 from ...lists import Policy
 from ..job import Job
 from ..outcome import Outcome
-from ..traits import is_product
 from .centring import centre_heads
-from .overrides import Ask, Override, Overrides, Selectable, find_overrides
+from .overrides import (
+    Ask,
+    Override,
+    Overrides,
+    Selectable,
+    find_overrides,
+    override_for_rules,
+    with_inherited,
+)
 from .provenance import Provenance, Provenances, find_provenances
 from .rules import Facts, as_traced, decide
 from .uses import Use, find_uses
@@ -80,9 +87,7 @@ def _assign_derivative(node: Node, derivative: Derivative, decision: Decision, f
     provenances = [facts.provenances[value]._replace(view_of=None) for value in node.inputs]
     uses = [facts.uses[value] for value in node.outputs]
     inexact = [is_inexact(value) for value in node.outputs]
-    # A selector may name a product of the body in a way that its twin in the rule does not answer to.
-    found = (facts.overrides.get(inner.origin) for inner in node.bodies[0].walk() if is_product(inner))
-    override = min(filter(None, found), key=lambda override: override.asks is not Ask.DENY, default=None)
+    override = override_for_rules(node, facts.overrides)
 
     def rewrite(graphs: tuple[Graph, ...], varied: tuple[bool, ...]) -> tuple[Graph, ...]:
         first, *backward = graphs
@@ -121,7 +126,5 @@ def _assign_part(
     inner = find_provenances(graph, of_inputs)
     overrides, _ = find_overrides(graph, policy, Selectable(inner, {}, {}))
     if override is not None:
-        overrides = Overrides(
-            {node.origin: override for node in graph.walk() if is_product(node)} | overrides
-        )
+        overrides = with_inherited(graph, overrides, override)
     return _assign(graph, dtypes, _facts(graph, policy, overrides, inner, of_outputs))[0]

@@ -88,6 +88,29 @@ def find_overrides(graph: Graph, policy: Policy, selectable: Selectable) -> tupl
     return overrides, list(unmatched)
 
 
+def override_for_rules(call: Node, overrides: Overrides) -> Override | None:
+    """What the products in a custom derivative's rules inherit, since no selector can name them all."""
+    found = [overrides.get(node.origin) for node in call.bodies[0].walk() if is_product(node)]
+    found += [overrides[call.origin]] if overrides.asks(call) is Ask.DENY else []
+    return min(
+        filter(None, found), key=lambda o: (o.asks is not Ask.DENY, Ask.WIDE not in o.asks), default=None
+    )
+
+
+def with_inherited(rule: Graph, own: Overrides, inherited: Override) -> Overrides:
+    """The overrides of a rule's nodes. As anywhere, `deny` beats `allow`, and `wide` goes with it."""
+
+    def combined(node: Node) -> Override:
+        override = own.get(node.origin, inherited)
+        if override.asks & (Ask.LEAVE | Ask.DENY):
+            return override
+        if inherited.asks is Ask.DENY:
+            return inherited
+        return override._replace(asks=override.asks | inherited.asks & Ask.WIDE)
+
+    return Overrides(own | {node.origin: combined(node) for node in rule.walk() if is_product(node)})
+
+
 def _strongest(node: Node, found: dict[Ask, str], denied: Override | None) -> Override | None:
     if REWRITTEN in node.origin.scope:
         return Override(Ask.LEAVE, "an inner autocast has decided")
@@ -102,7 +125,9 @@ def _strongest(node: Node, found: dict[Ask, str], denied: Override | None) -> Ov
 
 def _applies(ask: Ask, selector: Selector, node: Node, selectable: Selectable) -> bool:
     if ask is Ask.DENY:
-        return not node.bodies or selector.kind != "param"
+        # Where only a custom derivative's rules hold products, nothing but the call can stand for them.
+        only_rules = node.derivative is not None and not any(map(is_product, node.bodies[0].walk()))
+        return not node.bodies or selector.kind != "param" or only_rules
     named = selector.kind == "op" and selector.pattern in _own_names(node)
     in_pattern = selector.pattern in selectable.patterns.get(node.origin, ()) and selector.kind == "op"
     if ask is Ask.WIDE or selector.kind == "param" or (in_pattern and not named):
