@@ -1,10 +1,12 @@
 """Everything that depends on the JAX version, or on the layout of its equations."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 R = TypeVar("R")
 
@@ -26,6 +28,18 @@ _PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
 def open_up(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and the values of its `constvars`. Open and closed jaxprs are one class from JAX 0.11."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def read_as(eqn: Any) -> tuple[str, Mapping[str, Any]]:
+    """An equation's name and parameters. What `jax_remat3` traces is read as the op that it replaces."""
+    held = eqn.params.get("_prim")
+    match type(held).__name__:
+        case "RematTraced":
+            settings = {"policy": held.policy, "prevent_cse": getattr(held, "prevent_cse", True)}
+            return "remat2", {"jaxpr": held.jaxpr, "differentiated": False, **settings}
+        case "CheckpointName":
+            return "name", {"name": held.name}
+    return eqn.primitive.name, eqn.params
 
 
 def bodies(name: str, params: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -77,6 +91,12 @@ def nested_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
             yield from search(list(vars(item).values()) if key == "_prim" else item)
 
 
+def grid_size(params: Mapping[str, Any]) -> int:
+    """How often a Pallas kernel runs, as far as that is static. 1 for any other op."""
+    grid = params["grid_mapping"].grid if "grid_mapping" in params else ()
+    return math.prod(size for size in grid if isinstance(size, int))
+
+
 def has_effects(eqn: Any) -> bool:
     """JAX also counts the use of a mesh axis as one, though that orders nothing."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
@@ -98,6 +118,18 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def scope_names(name_stack: Any) -> tuple[str, ...]:
     """The `named_scope` entries of a name stack, without transformations such as `vmap(...)`."""
     return tuple(entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope")
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """While JAX transforms an equation, all that it traces takes that equation's line. This suspends that."""
+    # JAX ignores None, and records a new traceback in place of a false one, which must see no exception.
+    stack = contextlib.ExitStack()
+    stack.enter_context(source_info_util.user_context(cast(Any, False)))
+    try:
+        yield
+    finally:
+        stack.close()
 
 
 def is_transposed(name_stack: Any) -> bool:

@@ -14,7 +14,7 @@ from ..job import Job
 from ..outcome import Outcome
 from ..traits import is_product, is_short
 from .centring import centre_heads
-from .inheritance import Inheritance, early_gradients, find_inheritance
+from .inheritance import Inheritance, find_inheritance, with_early_gradients
 from .keys import centre_keys
 from .layers import find_non_layers
 from .overrides import Ask, Overrides, Selectable, find_overrides
@@ -87,7 +87,7 @@ def _assign_bodies(node: Node, have: tuple[Any, ...], facts: Facts) -> Node:
 
 def _assign_derivative(node: Node, derivative: Derivative, decision: Decision, facts: Facts) -> Derivative:
     """Treat a custom derivative as the code around its node is treated."""
-    inheritance, is_jvp = find_inheritance(node.bodies[0], facts), node.op == "custom_jvp_call"
+    inheritance, is_jvp = find_inheritance(node, facts), node.op == "custom_jvp_call"
     policy = replace(facts.policy, level="O1") if inheritance.solves else facts.policy
     provenances = [facts.provenances[value]._replace(view_of=None) for value in node.inputs]
     uses = [facts.uses[value] for value in node.outputs]
@@ -132,7 +132,7 @@ def _assign_part(
     for i, value in enumerate(graph.outputs):
         of_outputs[value] |= uses[i] if i < len(uses) else Use.PRODUCT
     inner = find_provenances(graph, of_inputs)
-    overrides, _ = find_overrides(graph, policy, Selectable(inner, {}, {}))
-    early = early_gradients(graph, results, inner) if results and policy.half == "float16" else {}
-    overrides = Overrides({**early, **inheritance.of(graph), **overrides})
+    overrides = inheritance.over(graph, find_overrides(graph, policy, Selectable(inner, {}, {}))[0])
+    if results and policy.half == "float16":
+        overrides = with_early_gradients(graph, results, inner, overrides)
     return _assign(graph, dtypes, _facts(graph, policy, overrides, inner, of_outputs))[0]

@@ -102,10 +102,8 @@ def _path_from_bias(keys: Value, context: Context, provenances: Provenances) -> 
         others = [value for value in node.inputs if value is not computed[0]]
         if node.op in ("add", "bias_add"):
             return path if is_larger(computed[0], others[0]) else []
-        scales = (node.op == "mul" or (node.op == "div" and path[0] is node.inputs[0])) and not others[
-            0
-        ].shape
-        if not (scales or (family_of(node.op) is LAYOUT and not others)):
+        scales = node.op == "mul" or (node.op == "div" and path[0] is node.inputs[0])
+        if not (scales or family_of(node.op) is LAYOUT) or any(value.shape for value in others):
             break
     return []
 

@@ -102,7 +102,9 @@ def _strongest(node: Node, found: dict[Ask, str], denied: Override | None) -> Ov
 
 def _applies(ask: Ask, selector: Selector, node: Node, selectable: Selectable) -> bool:
     if ask is Ask.DENY:
-        return not node.bodies or selector.kind != "param"
+        # Where only a custom derivative's rules hold products, nothing but the call can stand for them.
+        only_rules = node.derivative is not None and not any(map(is_product, node.bodies[0].walk()))
+        return not node.bodies or selector.kind != "param" or only_rules
     named = selector.kind == "op" and selector.pattern in _own_names(node)
     in_pattern = selector.pattern in selectable.patterns.get(node.origin, ()) and selector.kind == "op"
     if ask is Ask.WIDE or selector.kind == "param" or (in_pattern and not named):
