@@ -13,7 +13,7 @@ from ._options import Options, check_callable, device_from, policy_from
 from ._passes import rewrite
 from ._report import Report
 from ._run import run
-from ._trace import Traced, trace
+from ._trace import Traced, trace, trace_as_jitted
 from .graph._device import Device
 from .graph._ir import Graph
 from .lists import Policy
@@ -83,7 +83,9 @@ class Autocast(Generic[P, R]):
 
 def _trace(call: PureCall, *, abstract: bool) -> Traced:
     with guarding_state():
-        traced = trace(call.run, call.trees, abstract=abstract)
+        traced = (
+            trace_as_jitted(call.run, call.trees) if abstract else trace(call.run, call.trees, abstract=False)
+        )
     return Traced(traced.graph, traced.arguments, lambda outputs: call.finish(traced.rebuild(outputs)))
 
 

@@ -13,7 +13,7 @@ from ._options import Options, check_callable, device_from, policy_from
 from ._passes import rewrite
 from ._report import Report
 from ._run import run
-from ._trace import Traced, by_name, trace
+from ._trace import Traced, by_name, trace, trace_as_jitted
 from .graph._device import Device
 from .graph._frame import Frame, Variable, run_in
 from .graph._ir import Graph
@@ -82,7 +82,7 @@ class Model:
         params, state = _of_kind("params", variables, shapes), _of_kind("state", variables, shapes)
         trees, call = self._call(params, state, _key_shape(), kwargs.get("training", True), args, kwargs)
         notes = {name: _describe(variables[name].initializer) for name in params}
-        return trace(call, trees, abstract=True, initializers=notes)
+        return trace_as_jitted(call, trees, notes)
 
     def _variables(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Variable]:
         """What the layers ask for, found by a trace that computes nothing."""

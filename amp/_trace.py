@@ -1,5 +1,6 @@
 """From a Python call to a graph, and from the graph's outputs back to the call's result."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +46,7 @@ def trace(
     *,
     abstract: bool,
     initializers: Mapping[str, str] | None = None,
+    stages: Callable[[Any], bool] = is_array,
 ) -> Traced:
     """Trace `fn(trees)`. The arrays in `trees` become the graph's inputs, named by their paths.
 
@@ -56,7 +58,7 @@ def trace(
     paths = [_path_text(name, path) for name, (pairs, _) in flat.items() for path, _ in pairs]
     given = [leaf for pairs, _ in flat.values() for _, leaf in pairs]
     leaves = given if abstract else list(map(_on_device, given))
-    staged = [i for i, leaf in enumerate(leaves) if abstract and is_array(leaf)]
+    staged = [i for i, leaf in enumerate(leaves) if abstract and stages(leaf)]
     results: list[Any] = []
 
     def run(*tracers: Any) -> list[Any]:
@@ -87,6 +89,22 @@ def trace(
             arguments.append(leaf)
     outputs = splice(builder, closed, operands, Origin(), captured=captured)
     return Traced(builder.build(*outputs), arguments, functools.partial(_rebuild, *results))
+
+
+def trace_as_jitted(
+    fn: Callable[[dict[str, Any]], Any], trees: dict[str, Any], initializers: Mapping[str, str] | None = None
+) -> Traced:
+    """An abstract trace in which NumPy's scalars are arrays too, as they are to `jax.jit`."""
+    traced = functools.partial(trace, fn, trees, abstract=True, initializers=initializers)
+    if any(map(_is_numpy_scalar, jax.tree.leaves(trees))):
+        # The function may use one as a size or an axis. Any other failure comes again from the second try.
+        with contextlib.suppress(Exception):
+            return traced(stages=lambda leaf: is_array(leaf) or _is_numpy_scalar(leaf))
+    return traced()
+
+
+def _is_numpy_scalar(leaf: Any) -> bool:
+    return isinstance(leaf, np.generic) and is_array(np.asarray(leaf))
 
 
 _TRACED = object()

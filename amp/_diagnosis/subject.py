@@ -17,7 +17,7 @@ from .._model import Model
 from .._options import check_callable
 from .._passes.precision.overrides import REWRITTEN
 from .._run import _IN_FULL_PRECISION
-from .._trace import Traced, is_array, trace
+from .._trace import Traced, is_array, trace, trace_as_jitted
 from ..graph._device import Device
 from ..graph._ir import Constant, Graph, Node, Value, is_inexact
 from ..graph._source import explain
@@ -155,7 +155,7 @@ def _traced(call: Callable[[Trees], Any], trees: Trees) -> tuple[Traced, list[tu
 
     with guarding_state():
         try:
-            return trace(noting_paths, trees, abstract=True), paths
+            return trace_as_jitted(noting_paths, trees), paths
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             return trace(noting_paths, trees, abstract=False), paths
 

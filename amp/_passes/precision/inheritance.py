@@ -65,7 +65,7 @@ def find_inheritance(call: Node, facts: Facts) -> Inheritance:
 def with_early_gradients(
     rule: Graph, results: int, provenances: Provenances, overrides: Overrides
 ) -> Overrides:
-    """Holds the products of a rule's forward part that serve only the derivative: float16 would flush them."""
+    """Holds the forward part's products that serve only the derivative, which float16 would flush."""
     needed = Index(rule).upstream(rule.outputs[:results])
     early = {
         node.origin: Override(Ask.DENY, _BEFORE_SCALING)
