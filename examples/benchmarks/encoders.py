@@ -71,8 +71,9 @@ class Bert(nn.Module):
     @nn.compact
     def __call__(self, tokens: Array, real: Array) -> Array:
         c, length = self.config, tokens.shape[1]
+        # Looked up in fp32, or the gradients of all tokens would be summed into one segment's row in bf16.
         words, positions, segments = (
-            nn.Embed(count, c.width, dtype=c.dtype, embedding_init=SMALL, name=name)
+            nn.Embed(count, c.width, embedding_init=SMALL, name=name)
             for name, count in (("words", c.classes), ("positions", length), ("segments", 2))
         )
         x = words(tokens) + positions(jnp.arange(length)) + segments(jnp.zeros_like(tokens))
@@ -81,7 +82,7 @@ class Bert(nn.Module):
         for i in range(c.depth):
             x = block(c, name=f"block{i}")(x, real[:, None, None, :] > 0)
         x = nn.gelu(nn.Dense(c.width, dtype=c.dtype, name="transform")(x), approximate=False)
-        logits = words.attend(nn.LayerNorm(1e-12, dtype=c.dtype, name="head_norm")(x))
+        logits = nn.LayerNorm(1e-12, dtype=c.dtype, name="head_norm")(x) @ words.embedding.astype(c.dtype).T
         return logits + self.param("head_bias", nn.initializers.zeros, (c.classes,))
 
 
