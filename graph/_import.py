@@ -41,8 +41,8 @@ def splice(
     """Add a jaxpr's equations to `builder`. `captured` gives values for its constants, by `id`."""
     jaxpr, consts = _compat.open_up(closed)
     captured = captured or {}
-    values: dict[Any, Value] = dict(zip(jaxpr.invars, operands, strict=True))
-    for var, data in zip(jaxpr.constvars, consts, strict=True):
+    values: dict[Any, Value] = dict(zip(_parameters(closed), operands, strict=True))
+    for var, data in zip(jaxpr.constvars, consts, strict=False):
         values[var] = captured.get(id(data)) or Constant(var.aval, data)
 
     def read(atom: Any) -> Value:
@@ -53,6 +53,12 @@ def splice(
         results = _add_equation(builder, eqn, tuple(map(read, eqn.invars)), origin, captured)
         values.update(zip(eqn.outvars, results, strict=True))
     return tuple(map(read, jaxpr.outvars))
+
+
+def _parameters(closed: Any) -> list[Any]:
+    """Some libraries keep a jaxpr apart from its constants, and pass those as operands."""
+    jaxpr, consts = _compat.open_up(closed)
+    return [*jaxpr.constvars[len(consts) :], *jaxpr.invars]
 
 
 def _origin(eqn: Any, outer: Origin, own_lines: bool) -> Origin:
@@ -96,7 +102,7 @@ def _has_own_lines(jaxpr: Any) -> bool:
 
 def graph_of(closed: Any, outer: Origin, own_lines: bool) -> Graph:
     builder = GraphBuilder()
-    inputs = [builder.input(var.aval) for var in _compat.open_up(closed)[0].invars]
+    inputs = [builder.input(var.aval) for var in _parameters(closed)]
     return builder.build(*splice(builder, closed, inputs, outer, own_lines=own_lines))
 
 

@@ -10,7 +10,8 @@ from ._import import graph_of
 from ._ir import HALF_TYPES, Node, Origin
 from ._products import flops, runs
 
-SOLVE = "custom_linear_solve"
+# JAX's, behind `cg` and its like, and Lineax's.
+SOLVES = frozenset({"custom_linear_solve", "linear_solve"})
 _PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 _PRODUCT_OPS = frozenset({"linear", "matmul", "attention", "conv2d", "conv2d_transpose"})
 
@@ -35,8 +36,8 @@ def hidden_products(node: Node) -> Iterator[Hidden]:
         yield from _exported_products(node.attrs["exported"])
     elif node.primitive is not None and not node.bodies and _holds_product(node.attrs):
         # A solve also holds its operator and their transposes, which only derivatives run.
-        held = [node.attrs["jaxprs"].solve] if node.op == SOLVE else _compat.nested_jaxprs(node.attrs)
-        for jaxpr in held:
+        solves = node.op == "custom_linear_solve"
+        for jaxpr in [node.attrs["jaxprs"].solve] if solves else _compat.nested_jaxprs(node.attrs):
             graph = graph_of(jaxpr, Origin(node.origin.scope), own_lines=False)
             for inner, times in runs(graph, _compat.grid_size(node.attrs)):
                 yield from (found._replace(flops=times * found.flops) for found in _products_of(inner))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..graph._device import Device, default_device
 from ..graph._ir import Graph, Node
-from ..graph._opaque import SOLVE, hidden_products
+from ..graph._opaque import SOLVES, hidden_products
 from ..graph._verify import verify_changes
 from ..lists import Policy
 from ..lists._lists import NUMERICAL_ROUTINES, OP_NAMES
@@ -111,7 +111,7 @@ def _no_match(selector: str) -> str:
 
 def _stays_fp32_unasked(node: Node, overrides: Overrides) -> bool:
     meant = overrides.asks(node) & (Ask.DENY | Ask.LEAVE) or NUMERICAL_ROUTINES & {*node.origin.within}
-    if meant or node.op == SOLVE:
+    if meant or node.op in SOLVES:
         return False
     return any({FULL_PRECISION, REWRITTEN}.isdisjoint(found.scope) for found in hidden_products(node))
 

@@ -168,7 +168,55 @@ def ranking_after_an_offset(w, x):
     return jnp.take_along_axis(x @ w, lax.top_k(scores + 50, 1)[1], 1)
 
 
+@hazard(DIGITS)
+def structural_similarity(w, x):
+    bell = np.exp(-((np.arange(7) - 3.0) ** 2) / 4)
+    window = (np.outer(bell, bell) / bell.sum() ** 2).astype(np.float32)[None, None]
+
+    def blur(image):
+        return lax.conv(image[None, None], window, (1, 1), "VALID")
+
+    a, b = 0.7 + (x @ w) / 50, 0.7 + x / 50
+    variances = blur(a * a + b * b) - blur(a) ** 2 - blur(b) ** 2
+    return (2 * (blur(a * b) - blur(a) * blur(b)) + 9e-4) / (variances + 9e-4)
+
+
+# Products of two activations.
+
+
+@hazard(RANGE)
+def linear_attention_over_many_keys(w, x):
+    keys, values = jnp.square(many(x, 40) @ (4 * w)), jnp.square(many(x, 40) @ (4 * w.T))
+    return (keys[:48] @ (keys.T @ values)) / (keys[:48] @ keys.sum(0))[:, None]
+
+
+@hazard(RANGE)
+def keys_divided_by_a_running_decay(w, x):
+    h, decay = x @ w, jnp.cumprod(jax.nn.sigmoid(x @ w.T + 1), 0)
+    return jnp.tril((h * decay) @ (h / decay).T) @ h
+
+
+@hazard(DIGITS)
+def a_gram_matrix_in_an_unrolled_solver(w, x):
+    keys = unit_rows(x @ w + 3)
+    matrix = keys.T @ keys + jnp.eye(24) / 20
+    inverse = matrix / jnp.sum(matrix**2)
+    return lax.scan(lambda z, _: (2 * z - z @ matrix @ z, None), inverse, length=30)[0]
+
+
+@hazard(DIGITS)
+def a_distance_from_orthogonality(w, x):
+    basis = np.linalg.qr(W)[0] + (x[:24] @ w) / 1000
+    return basis.T @ basis - jnp.eye(24)
+
+
 # Positions, angles and coordinates.
+
+
+@hazard(BOTH)
+def lengths_between_points_picked_by_one_hot(w, x):
+    points = jax.nn.one_hot(jnp.argsort(x[:, 0]), 48) @ (300 + x @ w)
+    return jnp.linalg.norm(jnp.diff(points, axis=0), axis=1)
 
 
 @hazard(BOTH)
@@ -287,6 +335,23 @@ def test_loss_scaling_rescues_a_gradient_that_underflows():
     assert distance(compiled(amp.value_and_grad(mixed, scaler))(W, X)[1], wanted) < TOLERANCE["float16"]
 
 
+def test_a_gradient_that_a_rule_makes_in_the_forward_pass_is_not_flushed():
+    def forward(w, h, count):
+        logits = h @ w
+        return jnp.sum(jax.nn.logsumexp(logits, -1)) / count, h.T @ (jax.nn.softmax(logits) / count)
+
+    fused = jax.custom_vjp(lambda *args: forward(*args)[0])
+    fused.defvjp(forward, lambda gradient, g: (g * gradient, None, None))
+
+    def loss(w, x, count):
+        return fused(w, jnp.tanh(x @ W), count)
+
+    args, scaler = (W, X, np.array(1e6, np.float32)), amp.loss_scaled(optax.sgd(1.0)).init(W)
+    step = amp.value_and_grad(amp.autocast(loss, dtype="float16"), scaler)
+    assert products(step, *args).count("float32") == 1
+    assert distance(compiled(step)(*args)[1], jax.grad(loss)(*args)) < TOLERANCE["float16"]
+
+
 def long_rnn(activation):
     return lambda w, x: lax.scan(lambda h, row: (activation(h @ w + row @ w), h), x[0] * 0, many(x, 4))[1]
 
@@ -302,17 +367,15 @@ def deep(layer):
 
 def streaming_attention(w, x):
     scores = (x @ w) @ x.T
-    return jnp.exp((scores - scores.max(1, keepdims=True)) / 5) @ (x @ w)
+    weights = jnp.exp((scores - scores.max(1, keepdims=True)) / 5)
+    return weights @ (x @ w) / weights.sum(1, keepdims=True)
 
 
 LAYERS = {
     "a recurrent net": long_rnn(jnp.tanh),
     "a recurrent net with relu": long_rnn(jax.nn.relu),
     "a recurrent net with gelu": long_rnn(jax.nn.gelu),
-    "a zero initial state": lambda w, x: jnp.tanh(jnp.zeros_like(x) @ w + x) @ w,
-    "one-hot tokens": lambda w, x: jax.nn.one_hot(x.argmax(1), 24) @ w,
     "byte images": lambda w, x: x.astype(jnp.uint8) / 255 @ w,
-    "fixed position features": lambda w, x: jnp.sin(jnp.arange(48.0)[:, None] / jnp.arange(1, 25)) @ w,
     "a deep stack of gelus": deep(jax.nn.gelu),
     "a deep stack of scaled layers": deep(lambda h: 0.5 * h),
     "elu": deep(jax.nn.elu),

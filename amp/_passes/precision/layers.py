@@ -32,9 +32,9 @@ def find_non_layers(index: Index, provenances: Provenances) -> dict[Node, str]:
     # The backward products of a layer multiply two activations too, so each follows its forward twin.
     twins: dict[Hashable, str | None] = {}
     for node, what in found.items():
-        key = (node.origin.traceback, footprint(node))
+        key = (node.origin.source, footprint(node))
         twins[key] = twins.get(key, what) and what
-    found |= {n: twins.get((n.origin.traceback, footprint(n))) for n in products if n not in found}
+    found |= {n: twins.get((n.origin.source, footprint(n))) for n in products if n not in found}
     return {node: what for node, what in found.items() if what}
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from ...graph._index import Index
 from ...graph._ir import FLOAT32, HALF_TYPES, Decision, DType, Node, Value, dtypes_of
 from ...graph._op import OpCall
+from ...graph._opaque import SOLVES
 from ...graph._products import asks_for_precision, contraction, dot_dimensions, matrix_sizes
 from ...lists import Policy, family_of
 from ...lists._lists import MATMULS, NUMERICAL_ROUTINES
@@ -77,7 +78,7 @@ def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:
     family, override = family_of(node.op), facts.overrides.get(node.origin)
     if override is not None and override.asks is Ask.LEAVE:
         return as_traced(node, override.reason)
-    if node.op == "custom_linear_solve" and NUMERICAL_ROUTINES.isdisjoint(node.origin.within):
+    if node.op in SOLVES and NUMERICAL_ROUTINES.isdisjoint(node.origin.within):
         return as_traced(node, "a solver's operator stays fp32, because the solve runs to a tolerance")
     if family.pinned:
         return as_traced(node, family.reason)
