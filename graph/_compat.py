@@ -134,8 +134,7 @@ def own_tracebacks() -> Iterator[None]:
 
 def is_transposed(name_stack: Any) -> bool:
     """Whether an equation belongs to a backward pass."""
-    entries = () if name_stack is None else name_stack.stack
-    return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in entries)
+    return any(type(part).__name__ == "Transform" and part.name == "transpose" for part in name_stack.stack)
 
 
 def bind(primitive: Any, params: Mapping[str, Any], operands: Sequence[Any]) -> list[Any]:

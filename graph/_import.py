@@ -69,6 +69,7 @@ def _origin(eqn: Any, outer: Origin, own_lines: bool) -> Origin:
         traceback=eqn.source_info.traceback if own_lines else outer.traceback,
         name_stack=stack if outer.name_stack is None else outer.name_stack + stack,
         context=eqn.ctx,
+        backward=outer.backward or _compat.is_transposed(stack),
     )
 
 
@@ -84,11 +85,11 @@ def _add_equation(
     body = _compat.inlinable_body(eqn)
     if body is not None:
         within = (*origin.within, eqn.params.get("name", name).removeprefix(NAME_PREFIX))
-        inside = Origin(origin.scope, within, origin.traceback, origin.name_stack)
+        inside = replace(origin, within=within, context=None)
         return splice(builder, body, inputs, inside, own_lines=_has_own_lines(body), captured=captured)
 
     # JAX keeps a body's name stack relative to its equation, so only `scope` is joined.
-    inside = Origin(origin.scope, origin.within, origin.traceback, source_info_util.new_name_stack())
+    inside = replace(origin, name_stack=source_info_util.new_name_stack(), context=None)
     bodies = tuple(graph_of(b, inside, _has_own_lines(b)) for b in _compat.bodies(name, params))
     derivative = _derivative(eqn, inputs, outputs, inside) if name in _RULES else None
     node = Node(name, inputs, outputs, params, origin, eqn.primitive, None, bodies, derivative)
@@ -121,7 +122,8 @@ def _derivative(eqn: Any, inputs: Sequence[Value], outputs: Sequence[Value], ins
 
         with context.manager:
             jaxprs = _RULES[primitive.name](run, avals, varied, select(outputs, inexact))
-        return tuple(graph_of(jaxpr, inside, own_lines) for jaxpr in jaxprs)
+        # JAX gives a backward rule the line of the call, which here would be one of ours.
+        return tuple(graph_of(jaxpr, inside, own_lines and i == 0) for i, jaxpr in enumerate(jaxprs))
 
     return derivative
 

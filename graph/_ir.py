@@ -105,6 +105,8 @@ class Origin:
     traceback: Any = None
     name_stack: Any = None
     context: Any = None
+    # It belongs to the backward pass of a `jax.grad` that the function calls.
+    backward: bool = False
 
     def entered(self) -> Any:
         """A context manager for the mesh and the other settings that the node was traced under."""

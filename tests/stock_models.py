@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 FRAMEWORKS = ("linen", "nnx", "equinox", "haiku")
@@ -35,9 +34,14 @@ class StockModel(NamedTuple):
         return self.params, self.state, *self.batch
 
 
+def import_nnx():
+    """NNX reads JAX's private names, so a new JAX can come before a Flax that works with it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 @functools.cache
 def stock_model(framework: str, kind: str) -> StockModel:
-    """Skips the test if the framework is Haiku and is not installed."""
+    """Skips the test if the framework cannot be imported."""
     x, y = map(jnp.asarray, _data(kind))
     build = {"linen": _linen, "nnx": _nnx, "equinox": _equinox, "haiku": _haiku}[framework]
     # The default generator takes longer to compile than the models do.
@@ -118,44 +122,43 @@ def _linen(kind, key, x):
     return apply, state.pop("params"), state
 
 
-class NNXTransformer(nnx.Module):
-    def __init__(self, rngs):
-        self.embed = nnx.Embed(CLASSES, WIDTH, rngs=rngs)
-        self.position = nnx.Embed(LENGTH, WIDTH, rngs=rngs)
-        self.norms = nnx.List(nnx.LayerNorm(WIDTH, rngs=rngs) for _ in range(3))
-        self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=rngs)
-        self.up = nnx.Linear(WIDTH, 2 * WIDTH, rngs=rngs)
-        self.down = nnx.Linear(2 * WIDTH, WIDTH, rngs=rngs)
-        self.head = nnx.Linear(WIDTH, CLASSES, rngs=rngs)
-
-    def __call__(self, tokens):
-        h = self.embed(tokens) + self.position(jnp.arange(LENGTH))
-        h += self.attention(self.norms[0](h), mask=nnx.make_causal_mask(tokens))
-        h += self.down(nnx.gelu(self.up(self.norms[1](h))))
-        return self.head(self.norms[2](h))
-
-
-def _nnx_cnn(rngs):
-    layers = []
-    for channels in (CHANNELS, 16):
-        layers += [
-            nnx.Conv(channels, 16, (3, 3), use_bias=False, rngs=rngs),
-            nnx.BatchNorm(16, momentum=0.9, rngs=rngs),
-            lambda h: nnx.max_pool(nnx.relu(h), (2, 2), (2, 2)),
-        ]
-    return nnx.Sequential(*layers, lambda h: h.mean((1, 2)), nnx.Linear(16, CLASSES, rngs=rngs))
-
-
-def _nnx_lstm(rngs):
-    return nnx.Sequential(
-        nnx.Embed(CLASSES, WIDTH, rngs=rngs),
-        nnx.RNN(nnx.OptimizedLSTMCell(WIDTH, WIDTH, rngs=rngs), rngs=rngs),
-        nnx.Linear(WIDTH, CLASSES, rngs=rngs),
-    )
-
-
 def _nnx(kind, key, x):
-    make = {"transformer": NNXTransformer, "cnn": _nnx_cnn, "lstm": _nnx_lstm}[kind]
+    nnx = import_nnx()
+
+    class Transformer(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(CLASSES, WIDTH, rngs=rngs)
+            self.position = nnx.Embed(LENGTH, WIDTH, rngs=rngs)
+            self.norms = nnx.List(nnx.LayerNorm(WIDTH, rngs=rngs) for _ in range(3))
+            self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=rngs)
+            self.up = nnx.Linear(WIDTH, 2 * WIDTH, rngs=rngs)
+            self.down = nnx.Linear(2 * WIDTH, WIDTH, rngs=rngs)
+            self.head = nnx.Linear(WIDTH, CLASSES, rngs=rngs)
+
+        def __call__(self, tokens):
+            h = self.embed(tokens) + self.position(jnp.arange(LENGTH))
+            h += self.attention(self.norms[0](h), mask=nnx.make_causal_mask(tokens))
+            h += self.down(nnx.gelu(self.up(self.norms[1](h))))
+            return self.head(self.norms[2](h))
+
+    def cnn(rngs):
+        layers = []
+        for channels in (CHANNELS, 16):
+            layers += [
+                nnx.Conv(channels, 16, (3, 3), use_bias=False, rngs=rngs),
+                nnx.BatchNorm(16, momentum=0.9, rngs=rngs),
+                lambda h: nnx.max_pool(nnx.relu(h), (2, 2), (2, 2)),
+            ]
+        return nnx.Sequential(*layers, lambda h: h.mean((1, 2)), nnx.Linear(16, CLASSES, rngs=rngs))
+
+    def lstm(rngs):
+        return nnx.Sequential(
+            nnx.Embed(CLASSES, WIDTH, rngs=rngs),
+            nnx.RNN(nnx.OptimizedLSTMCell(WIDTH, WIDTH, rngs=rngs), rngs=rngs),
+            nnx.Linear(WIDTH, CLASSES, rngs=rngs),
+        )
+
+    make = {"transformer": Transformer, "cnn": cnn, "lstm": lstm}[kind]
     graphdef, params, state = jax.jit(lambda key: nnx.split(make(nnx.Rngs(key)), nnx.Param, ...))(key)
 
     def apply(params, state, x):

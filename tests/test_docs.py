@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from stock_models import import_nnx
 
 from docs import make_reference
 
@@ -70,6 +71,8 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     text = PAGES[page]
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "A block is indented or not closed."
+    if "import nnx" in text:
+        import_nnx()
     module = types.ModuleType("page")  # Dataclasses look their module up.
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(tmp_path)

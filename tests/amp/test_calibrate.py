@@ -57,7 +57,7 @@ def test_every_batch_counts_and_the_policy_serves_another_size(tmp_path, capsys,
     decorated = amp.autocast(fn, dtype="float16", deny=["param:head"])
     with jax.log_compiles():
         policy = amp.calibrate(decorated, ((params, x * gain) for gain in (1e-2, 1, 1e-1)), progress=True)
-    assert caplog.text.count("Compiling jit(<lambda>)") == 2
+    assert caplog.text.count("Compiling jit(program)") == 2
     assert "3/3" in capsys.readouterr().err
     policy.save(tmp_path / "policy.toml")
     policy = amp.Policy.load(tmp_path / "policy.toml")

@@ -334,8 +334,9 @@ def test_the_branch_is_that_of_the_platform_that_compiles_it(platform, op, monke
 
         return run if "compiler_options" in options else jit(program, **options)
 
+    amp.check(jnp.negative, X)  # Or the programs of the last platform's call would be reused.
     monkeypatch.setattr(jax, "jit", noting_jit)
-    assert amp.check(fn, W / 300, X / 300, deny=["param:w"], reasons={"param:w": platform}).ok
+    assert amp.check(fn, W / 300, X / 300, deny=["param:w"]).ok
     assert len(lowered) == 2
     for text in lowered:
         assert f"stablehlo.{op} " in text and ("stablehlo.tanh " in text) == (platform == "cuda")

@@ -96,7 +96,8 @@ def test_an_underflow_that_no_loss_scale_reaches_is_blamed_and_cured(fused, rule
     assert not report.ok and report.fix == {"deny": ["param:head"]}
     for culprit in report.culprits:
         assert culprit.problem == "underflow" and f"in the {rule} rule" in culprit.detail
-        assert "Too small" in linecache.getline(culprit.file, culprit.line)
+        line = linecache.getline(culprit.file, culprit.line)
+        assert ("fused(params" if rule == "backward" else "Too small") in line
     assert f"the {rule} rule" in report.to_html()
 
     mixed = amp.autocast(fn, policy=report.policy, **report.fix)

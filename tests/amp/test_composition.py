@@ -333,7 +333,8 @@ def test_a_bfloat16_product_with_an_fp32_result_runs_between_transposes():
         h = jnp.tanh(x @ w).T.reshape(16, 8).T
         return (h @ h.T).T, (x.T @ h).T, jax.nn.softmax((w @ x.T * 2).T @ h.T)
 
-    assert_half_and_close(with_gradient(amp.autocast(fn)), with_gradient(fn), W, X, dtype="bfloat16")
+    mixed = amp.autocast(fn, allow=["dot_general"])
+    assert_half_and_close(with_gradient(mixed), with_gradient(fn), W, X, dtype="bfloat16")
 
 
 def test_float64_and_integer_products_are_not_touched():

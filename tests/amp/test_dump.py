@@ -14,6 +14,7 @@ import networkx as nx
 import pytest
 from command import ampgraph, attempt
 from dump_targets import ODD_SCOPE, ODD_WEIGHT, shaped
+from stock_models import import_nnx
 
 import amp
 from amp._views import dot, summary
@@ -291,7 +292,7 @@ def test_without_scopes_calls_are_named_by_their_weights():
 
 
 def test_an_nnx_model_folds_by_its_modules():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
 
     def make():
         return nnx.Sequential(
@@ -316,7 +317,7 @@ def test_no_group_is_too_large_to_lay_out():
 
 def test_networkx(tmp_path):
     fn, args = dump_targets.control_flow()
-    graph = amp.autocast(fn).graph(*args)
+    graph = amp.autocast(fn, allow=["dot_general"]).graph(*args)
     flow = graph.to_networkx()
     ops = dict(flow.nodes(data="op"))
     assert nx.is_directed_acyclic_graph(flow)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from stock_models import product_dtypes, quick_compiles  # noqa: F401
+from stock_models import import_nnx, product_dtypes, quick_compiles  # noqa: F401
 
 import amp
 
+nnx = import_nnx()
 RNG = np.random.default_rng(0)
 X, Y = (jnp.asarray(RNG.normal(size=(16, 8)), jnp.float32) for _ in range(2))
 HALF, FULL = {"float16"}, {"float32"}

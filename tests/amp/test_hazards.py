@@ -375,6 +375,7 @@ LAYERS = {
     "a recurrent net": long_rnn(jnp.tanh),
     "a recurrent net with relu": long_rnn(jax.nn.relu),
     "a recurrent net with gelu": long_rnn(jax.nn.gelu),
+    "a zero initial state": lambda w, x: jnp.tanh(jnp.zeros_like(x) @ w + x) @ w,
     "byte images": lambda w, x: x.astype(jnp.uint8) / 255 @ w,
     "a deep stack of gelus": deep(jax.nn.gelu),
     "a deep stack of scaled layers": deep(lambda h: 0.5 * h),

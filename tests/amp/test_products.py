@@ -102,7 +102,6 @@ LAYERS = {
     "a large dispatch to experts": dispatched,
     "a large one-hot embedding": lambda w, x: jax.nn.one_hot(x.argmax(1), len(w)) @ w,
     "large fixed features": lambda w, x: jnp.sin(jnp.arange(256.0)[:, None] / jnp.arange(1, 257)) @ w,
-    "a large zero state": lambda w, x: jnp.tanh(jnp.zeros_like(x) @ w + x) @ w,
 }
 
 

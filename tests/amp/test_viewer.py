@@ -83,7 +83,9 @@ def test_repeated_blocks_start_folded_and_unfold_and_fold(page):
     assert "16.7% of the graph's" in page.panel
     page.click("block1", ".heading")
     assert "block1/dense/weight" not in page.names()
-    page.find(".heading").send_keys(Keys.ENTER)
+    # Some versions of chromedriver refuse to send keys to an SVG element.
+    page.driver.execute_script("arguments[0].focus()", page.find(".heading"))
+    ActionChains(page.driver).send_keys(Keys.ENTER).perform()
     assert page.names() == first
 
 

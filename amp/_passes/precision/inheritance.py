@@ -66,11 +66,15 @@ def with_early_gradients(
     rule: Graph, results: int, provenances: Provenances, overrides: Overrides
 ) -> Overrides:
     """Holds the forward part's products that serve only the derivative, which float16 would flush."""
-    needed = Index(rule).upstream(rule.outputs[:results])
+    index, products = Index(rule), list(filter(is_product, rule.walk()))
+    needed = index.upstream(rule.outputs[:results])
+    # A gradient comes after a product. One that reads only the rule's operands repeats the function's work.
+    computed = index.downstream((node.outputs[0] for node in products), lambda *_: True)
     early = {
         node.origin: Override(Ask.DENY, _BEFORE_SCALING)
-        for node in filter(is_product, rule.walk())
+        for node in products
         if node.outputs[0] not in needed
+        and not computed.isdisjoint(node.inputs)
         and not provenances[node.outputs[0]].tangent
         and not overrides.asks(node) & (Ask.ALLOW | Ask.LEAVE | Ask.DENY)
     }

@@ -7,7 +7,6 @@ overflow.
 
 from collections.abc import Hashable, Set
 
-from ...graph._compat import is_transposed
 from ...graph._index import Index
 from ...graph._ir import Node, Value
 from ...graph._products import filter_channels, matrix_sizes
@@ -25,7 +24,7 @@ _LARGE_SIDE = 128
 def find_non_layers(index: Index, provenances: Provenances) -> dict[Node, str]:
     """The products that are neither a layer nor attention, and what they are instead."""
     products = [node for node in index.positions if is_product(node)]
-    forward = [node for node in products if not is_transposed(node.origin.name_stack)]
+    forward = [node for node in products if not node.origin.backward]
     attention = _attention_products(forward, index, provenances)
     found = {node: _what_else(node, node in attention, provenances) for node in forward}
 
@@ -53,6 +52,8 @@ def _what_else(node: Node, in_attention: bool, provenances: Provenances) -> str 
         return "it filters a few channels, each on its own"
     if lhs.form is rhs.form is Form.WHOLE:
         return "it multiplies whole numbers, as a count does"
+    if any(p.numbers is not None and not p.numbers.any() for p in (lhs, rhs)):
+        return None  # A zero state or tangent leaves nothing to get wrong.
     if low <= Role.MASK:
         # When large, it is an embedding or the dispatch to experts. A fixed sum of activations may cancel.
         pays = min(matrix_sizes(node)) >= _LARGE_SIDE and (low is Role.MASK or high is Role.WEIGHT)

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...graph._compat import is_transposed
 from ...graph._ir import Node, Value, is_inexact
 from ...graph._products import matrix_sizes
 from ...lists._lists import RANDOM_NUMBERS
 from ..traits import is_product, is_short
+
+# Their operands do not show what a ref has been given, or what a callback returns.
+_FROM_OUTSIDE = frozenset({"get", "swap", "freeze", "io_callback", "pure_callback", "ffi_call"})
 
 
 class Role(enum.IntEnum):
@@ -33,6 +35,8 @@ def role_after(node: Node, roles: Sequence[Role]) -> Role:
     """Of a node's results, from those of all its operands."""
     if node.op in RANDOM_NUMBERS.ops:
         return Role.WEIGHT
+    if node.op in _FROM_OUTSIDE:
+        return max([Role.WEIGHT, *roles])
     if not roles:
         return Role.FIXED
     if all(value.dtype == bool for value in node.outputs):
@@ -52,7 +56,7 @@ def role_after(node: Node, roles: Sequence[Role]) -> Role:
                 return role
     if is_product(node) and highest > Role.MASK:
         low_rank = set(roles) == {Role.WEIGHT} and _is_low_rank(node)
-        return Role.UPDATE if low_rank or is_transposed(node.origin.name_stack) else Role.ACTIVATION
+        return Role.UPDATE if low_rank or node.origin.backward else Role.ACTIVATION
     if node.op in ("add", "sub") and highest is Role.UPDATE:
         # A merged adapter, or a step of an inner optimizer.
         whole = (role for value, role in operands if value.shape == node.outputs[0].shape)
