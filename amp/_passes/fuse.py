@@ -120,7 +120,7 @@ def _checked_node(
     _check_not_denied(_on_operands(nodes, match), context.overrides)
     _check_nothing_escapes(nodes, match, live, context)
     node = outlined(kind, found[0].origin, nodes, match, fusion)
-    if any(context.constants(value).data is None for value in node.inputs[len(match.operands) :]):
+    if not all(context.constants(value).known for value in node.inputs[len(match.operands) :]):
         raise Mismatch("it depends on a value that its kernel would not read")
     return node
 

@@ -31,6 +31,7 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     count = math.prod(x.shape[axis] for axis in axes)
     sample = x[_sample(x, axes)]
     guess = lax.stop_gradient(jnp.mean(sample, axes, keepdims=True))
+    guess = jnp.where(jnp.isfinite(guess), guess, 0)  # Or an infinite mean would come out as NaN.
     centred = x - guess
     total, squares = (jnp.sum(part, axes, keepdims=True) for part in (centred, jnp.square(centred)))
     spread = squares - total * (total / count)

@@ -6,25 +6,28 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ...graph._ir import Node, Value
 from ...graph._kernels.attention.cudnn import CUDNN
 from ...graph._kernels.attention.formula import FLOOR
-from ...graph._kernels.attention.plan import MASKED, MASKS, Change, Edit, Grouping, Groupings, Plan, masks
+from ...graph._kernels.attention.plan import MASKED, MASKS, Change, Edit, Grouping, Groupings, Plan
 from ...graph._products import asks_for_precision, contraction, dot_dimensions
 from ...lists import family_of
 from ...lists._lists import RANKINGS
 from ..matching.axes import Axis, Layout, axes_of, finest, fresh
+from ..matching.constants import Folded
 from ..matching.masks import Step
 from ..matching.pattern import Context, Fusion, Match, Mismatch
 from ..matching.products import check_half, dimensions_of
 from ..matching.softmax import Meaning, Part, follow, normalised_scores
 from ..matching.views import MOST_READERS
+from ..matching.visibility import changes_nothing, is_causal, shows_every_row_a_key
 from ..precision.overrides import Ask
 from ..traits import is_product
 
 Group = tuple[Axis, ...]
+
+# A score this far below another has no weight beside it: the exponential is zero in fp32.
+_OUTWEIGHS = 104
 
 
 def _find(node: Node, context: Context) -> Sequence[Node] | None:
@@ -187,7 +190,9 @@ def _of_products(first: Node, between: Sequence[Node], second: Node, context: Co
     plan = _plan((query, key, value, result), keys, axes_of(scores), weights.steps, _is_wide(second), context)
 
     extras = tuple(step.operand for step in weights.steps if step.operand)
-    plan = _simplified(plan, [context.constants(extra).data for extra in extras], weights.fragile)
+    _check_fills(plan)
+    question = plan, tuple(map(context.constants, extras)), weights.fragile
+    plan = context.constants.once(question, lambda: _simplified(*question))  # Every layer asks the same.
     data = (first.inputs[query_side], first.inputs[query_side ^ 1], second.inputs[side ^ 1])
     operands = (*data, *(extras if plan.edits else ()))
     return Match(operands, second.outputs, plan, intermediates="its scores or weights")
@@ -273,26 +278,28 @@ def _without(axes: Group, others: Group) -> Group:
     return tuple(axis for axis in axes if axis not in others)
 
 
-def _simplified(plan: Plan, known: list[Any], fragile: bool) -> Plan:
-    """The plan without its edits, if their operands are `known` to mask nothing or to be causal."""
-    factor = 1.0
+def _check_fills(plan: Plan) -> None:
+    """A kernel takes each fill for a mask, so each must still be one when it reaches the softmax."""
+    factor, fills = 1.0, set[float]()
     for edit in reversed(plan.edits):
         factor *= edit.number if edit.change is Change.SCALE else 1
-        if edit.change in MASKS and edit.number * factor > MASKED:
-            raise Mismatch("its mask is scaled down afterwards")
-    rows_may_be_empty = True
-    if all(data is not None for data in known):
-        with np.errstate(all="ignore"):
-            keep, offset = masks(plan, known, np)
-        untouched, hidden = keep & (offset == 0), offset <= MASKED
-        if untouched.all():
-            return replace(plan, edits=())
-        keys = plan.shape(plan.scores)[3]
-        square = offset.shape[2:] == (keys, keys)
-        if square and np.where(np.tri(keys, dtype=bool), untouched, hidden).all():
-            return replace(plan, edits=(), causal=True)
-        rows_may_be_empty = bool(hidden.all(-1).any())
-    if fragile and rows_may_be_empty:
+        if edit.change in MASKS:
+            fills.add(edit.number * factor)
+    if any(fill > MASKED for fill in fills):
+        raise Mismatch("its mask is scaled down afterwards")
+    # In a fully masked row, a kernel weighs only the keys with the highest fill.
+    if any(higher - lower < _OUTWEIGHS for lower, higher in itertools.pairwise(sorted(fills))):
+        raise Mismatch("its masks fill in constants that differ, but too little for one to hide the other")
+
+
+def _simplified(plan: Plan, operands: Sequence[Folded], fragile: bool) -> Plan:
+    """The plan without its edits, if their operands are known to mask nothing or to be causal."""
+    known = all(operand.known for operand in operands)
+    if not operands or (known and changes_nothing(plan, operands)):
+        return replace(plan, edits=())
+    if known and is_causal(plan, operands):
+        return replace(plan, edits=(), causal=True)
+    if fragile and not (known and shows_every_row_a_key(plan, operands)):
         raise Mismatch("its softmax would not treat a fully masked row as the fused one does")
     return plan
 

@@ -36,9 +36,13 @@ def axes_of(layout: Layout, dimensions: Iterable[int] | None = None) -> tuple[Ax
     return finest(itertools.chain.from_iterable(chosen))
 
 
+def shape_of(layout: Layout) -> tuple[int, ...]:
+    return tuple(math.prod(axis.size for axis in group) for group in layout)
+
+
 def lines_up(row: Layout, whole: Layout) -> bool:
     """Whether an elementwise op pairs each element of `whole` with the statistic of its own row."""
-    for mine, theirs in zip(map(finest, row), map(finest, whole), strict=True):
+    for mine, theirs in zip(map(finest, row), map(finest, whole), strict=False):  # Either may be a scalar.
         if not all(axis.repeated for axis in mine) and mine != theirs:
             return False
     return True

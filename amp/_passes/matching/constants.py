@@ -1,55 +1,73 @@
-"""What a value is before anything runs: along which axes it can vary and, for a constant, what it holds."""
+"""What a value is before anything runs: along which axes it can vary and, for a constant, what it holds.
+
+A constant is kept as a function of positions, and never as an array: a mask has the square of the length.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...graph._index import Index
-from ...graph._ir import CAST, Constant, Node, Value
+from ...graph._ir import Constant, Node, Value
 from ...graph._wiring import carries, entries
 from ...lists._lists import RESHAPES
+from .intervals import RULES, Bounds, apply, converted
+from .positions import START, Array, Box, Formula, joined, split, stored
 
-Array = np.ndarray[Any, Any]
+T = TypeVar("T")
+Shape = tuple[int, ...]
 
-# Masks and scales are a few ops deep. The limits keep the search short and its arrays small.
+# Masks and scales are a few ops deep. The limits keep the search and the formulas short.
 _DEEPEST = 40
-_LARGEST = 1 << 28
+_LONGEST = 1000
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys((CAST, "convert_element_type", "copy", "stop_gradient", "pvary"), lambda x: x),
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
-    **{"max": np.maximum, "min": np.minimum, "pow": np.power, "sqrt": np.sqrt, "log": np.log},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
-    **{"gt": np.greater, "ge": np.greater_equal},
-    "div": np.true_divide,  # Converting to an integer result truncates, as JAX does.
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "select_n": lambda which, *cases: np.choose(which, cases),
-}
-_FOLDED = frozenset({*_ELEMENTWISE, *RESHAPES, "slice", "dynamic_slice", "iota"})
+_FOLDED = frozenset({*RULES, *RESHAPES, "rev", "slice", "dynamic_slice", "iota"})
 
 
-class Folded(NamedTuple):
-    """`shape` has 1 on every axis that the value is constant along. `data`, if known, has that shape."""
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """`shape` has 1 on every axis that the value is constant along. Only a constant has a `formula`."""
 
-    shape: tuple[int, ...]
-    data: Array | None = None
+    shape: Shape
+    formula: Formula | None = None
+    length: int = 1  # How many ops the formula runs.
 
     @property
+    def known(self) -> bool:
+        return self.formula is not None
+
+    def bounds(self, box: Box) -> Bounds:
+        """Of a constant's elements, in a box of the value or of a broadcast of it."""
+        assert self.formula is not None
+        return self.formula([span if n > 1 else START for n, span in zip(self.shape, box, strict=False)])
+
+    @property
+    def data(self) -> Array | None:
+        """All of it as float64 in `shape`, if every element is certain. This is for vectors, not masks."""
+        if not self.known:
+            return None
+        low, high = self.bounds([Bounds(index, index) for index in np.indices(self.shape, sparse=True)])
+        return np.broadcast_to(low, self.shape) if np.all(low == high) else None
+
+    @functools.cached_property
     def scalar(self) -> float | None:
-        return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
+        data = self.data if all(isinstance(n, int) and n == 1 for n in self.shape) else None
+        return None if data is None else float(data.item())
 
 
 class Constants:
-    """Folds a graph's values on demand. Every layer builds the same mask; it is made once."""
+    """Folds a graph's values on demand. Every layer builds the same mask, and gets the same `Folded`."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
         self._of_value: dict[Value, Folded] = {}
-        self._of_work: dict[Hashable, Folded] = {}
+        self._of_work: dict[Hashable, Any] = {}
 
     @functools.cached_property
     def _outer(self) -> dict[Value, Value]:
@@ -66,86 +84,130 @@ class Constants:
             self._of_value[value] = self._fold(value, depth + 1)
         return self._of_value[value]
 
+    def once(self, work: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, or what it gave when the same `work` was asked for earlier."""
+        if work not in self._of_work:
+            self._of_work[work] = make()
+        result: T = self._of_work[work]
+        return result
+
     def _fold(self, value: Value, depth: int) -> Folded:
-        if not isinstance(value.dtype, np.dtype) or not value.is_static:
+        if not (_is_real(value.dtype) and value.is_static and value.size):
             return Folded(value.shape)
         if isinstance(value, Constant):
-            key = id(value.data) if value.shape or not value.known else np.asarray(value.data).tobytes()
-            return self._once((key, value.dtype), lambda: Folded(value.shape, value.numbers(_LARGEST)))
+            return self._read(value) if value.known else Folded(value.shape)
         if value in self._outer:
             return self(self._outer[value], depth)
         node = self._index.producers.get(value)
         if node is None or node.call is not None or node.op not in _FOLDED:
             return Folded(value.shape)
+        if not all(operand.is_static for operand in node.inputs) or (node.op == "not" and value.dtype != bool):
+            return Folded(value.shape)
         operands = [self(operand, depth) for operand in node.inputs]
-        work = (node.op, str(node.attrs), value.shape, value.dtype, *map(id, operands))
-        if any(operand.data is None for operand in operands):
-            return _evaluate(node, operands)
-        return self._once(work, lambda: _evaluate(node, operands))
+        shapes = tuple(operand.shape for operand in (*node.inputs, value))
+        work = (node.op, str(node.attrs), shapes, value.dtype, *operands)
+        return self.once(work, lambda: _evaluate(node, operands))
 
-    def _once(self, work: Hashable, make: Callable[[], Folded]) -> Folded:
-        if work not in self._of_work:
-            self._of_work[work] = make()
-        return self._of_work[work]
+    def _read(self, constant: Constant) -> Folded:
+        # A large array stays on its device until a formula needs it.
+        on_device = isinstance(constant.data, jax.Array) and constant.shape
+        data, dtype = constant.data if on_device else np.asarray(constant.data), constant.dtype
+        numbers = stored(lambda: np.asarray(data, dtype))
+        return self.once((_identity(data), dtype), lambda: Folded(constant.shape, numbers))
+
+
+def _is_real(dtype: Any) -> bool:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating)
+    return isinstance(dtype, np.dtype) and any(jnp.issubdtype(dtype, kind) for kind in kinds)
+
+
+def _identity(data: Any) -> Hashable:
+    """JAX may wrap a NumPy array anew for each use, so that is known by its memory."""
+    if not isinstance(data, np.ndarray):
+        return id(data)
+    return data.ctypes.data if data.ndim else data.tobytes(), data.shape, data.strides, data.dtype
 
 
 def _evaluate(node: Node, operands: list[Folded]) -> Folded:
     (result,) = node.outputs
-    if node.op in _ELEMENTWISE:
+    formula: Formula
+    if node.op in RULES:
         shape = np.broadcast_shapes((1,) * len(result.shape), *(operand.shape for operand in operands))
-        if any(operand.data is None for operand in operands) or math.prod(shape) > _LARGEST:
-            return Folded(shape)
-        with np.errstate(all="ignore"):
-            data = _ELEMENTWISE[node.op](*(operand.data for operand in operands))
-            return Folded(shape, np.asarray(data).astype(result.dtype, copy=False).reshape(shape))
-    if node.op == "iota":
-        shape = tuple(n if axis == node.attrs["dimension"] else 1 for axis, n in enumerate(result.shape))
-        return Folded(shape, np.arange(math.prod(shape)).astype(result.dtype).reshape(shape))
 
-    first, *others = operands
-    if any(operand.scalar is None for operand in others):
-        return Folded(result.shape)
-    # An unknown value goes through the same moves as a view of no memory.
-    moved = _move(node, np.broadcast_to(False, first.shape) if first.data is None else first.data, others)
-    if moved is None:
-        return Folded(result.shape)
-    return Folded(moved.shape, None if first.data is None else moved)
+        def formula(box: Box) -> Bounds:
+            return apply(node.op, result.dtype, *(operand.bounds(box) for operand in operands))
 
+    elif node.op == "iota":
+        along = node.attrs["dimension"]
+        shape = tuple(n if axis == along else 1 for axis, n in enumerate(result.shape))
 
-def _move(node: Node, data: Array, others: list[Folded]) -> Array | None:
-    before, after = node.inputs[0].shape, node.outputs[0].shape
-    match node.op:
-        case "transpose":
-            return data.transpose(node.attrs["permutation"])
-        case "broadcast_in_dim":
-            sizes = dict(zip(node.attrs["broadcast_dimensions"], data.shape, strict=True))
-            data = data.transpose(
-                np.argsort(node.attrs["broadcast_dimensions"])
-            )  # They may come in any order.
-            return data.reshape([sizes.get(axis, 1) for axis in range(len(after))])
-        case "slice":
-            strides = node.attrs["strides"] or [1] * len(before)
-            cuts = list(map(slice, node.attrs["start_indices"], node.attrs["limit_indices"], strides))
-        case "dynamic_slice":
-            wanted = zip(others, before, after, strict=True)
-            starts = [min(max(int(start.scalar or 0), 0), n - m) for start, n, m in wanted]
-            cuts = [slice(start, start + m) for start, m in zip(starts, after, strict=True)]
-        case _:
-            return (
-                None if node.op == "reshape" and node.attrs["dimensions"] else _reshaped(data, before, after)
-            )
-    return np.asarray(
-        data[tuple(cut if n > 1 else slice(None) for cut, n in zip(cuts, data.shape, strict=True))]
-    )
+        def formula(box: Box) -> Bounds:
+            return converted(box[along], result.dtype)
+
+    else:
+        first, *others = operands
+        starts = [int(other.scalar) for other in others if other.scalar is not None]
+        if len(starts) < len(others):
+            return Folded(result.shape)
+        shape, to_operand = _move(node, first.shape, starts)
+
+        def formula(box: Box) -> Bounds:
+            return first.bounds(to_operand(box))
+
+    length = 1 + sum(operand.length for operand in operands)
+    if length > _LONGEST or not all(operand.known for operand in operands):
+        return Folded(shape)
+    if math.prod(shape) > 1:
+        return Folded(shape, formula, length)
+    number = formula([START] * len(shape))
+    return Folded(shape, lambda _: number)
 
 
-def _reshaped(data: Array, before: tuple[int, ...], after: tuple[int, ...]) -> Array | None:
+def _move(node: Node, folded: Shape, starts: list[int]) -> tuple[Shape, Callable[[Box], Box]]:
+    """The result's folded shape, from the operand's, and where a box of the result lies in the operand."""
+    before, after, attrs = node.inputs[0].shape, node.outputs[0].shape, node.attrs
+    if node.op in ("transpose", "broadcast_in_dim"):
+        # The result's axis for each of the operand's. A broadcast's may come in any order too.
+        axes = np.argsort(attrs["permutation"]) if node.op == "transpose" else attrs["broadcast_dimensions"]
+        sizes = dict(zip(axes, folded, strict=True))
+        return tuple(sizes.get(axis, 1) for axis in range(len(after))), lambda box: [box[a] for a in axes]
+    if node.op in ("reshape", "squeeze"):
+        order = attrs["dimensions"] if node.op == "reshape" else None
+        return _reshaped(folded, before, after, order or range(len(before)))
+
+    steps = attrs.get("strides") or [1] * len(before)
+    if node.op == "slice":
+        starts = attrs["start_indices"]
+    elif node.op == "dynamic_slice":
+        starts = [min(max(start, 0), n - m) for start, n, m in zip(starts, before, after, strict=True)]
+    else:
+        steps = [-1 if axis in attrs["dimensions"] else 1 for axis in range(len(before))]
+        starts = [n - 1 if step < 0 else 0 for n, step in zip(before, steps, strict=True)]
+    shape = tuple(m if n > 1 else 1 for n, m in zip(folded, after, strict=True))
+    return shape, lambda box: list(map(_strided, box, starts, steps))
+
+
+def _strided(span: Bounds, start: int, step: int) -> Bounds:
+    first, last = (start + step * end for end in span)
+    return Bounds(first, last) if step > 0 else Bounds(last, first)
+
+
+def _reshaped(
+    folded: Shape, before: Shape, after: Shape, order: Sequence[int]
+) -> tuple[Shape, Callable[[Box], Box]]:
     """A reshape maps runs of axes onto runs of axes. A run that is constant stays so."""
-    if not math.prod(before):
-        return None
-    ends = sorted({*np.cumprod([1, *before])} & {*np.cumprod([1, *after])})
-    old_runs, new_runs = (np.searchsorted(ends, np.cumprod(shape)) for shape in (before, after))
-    varying = {run for run, n in zip(old_runs, data.shape, strict=True) if n > 1}
-    old = [n if run in varying else 1 for run, n in zip(old_runs, before, strict=True)]
-    new = [n if run in varying else 1 for run, n in zip(new_runs, after, strict=True)]
-    return np.broadcast_to(data, old).reshape(new) if math.prod(new) <= _LARGEST else None
+    old_ends, new_ends = np.cumprod([before[axis] for axis in order]), np.cumprod(after)
+    ends = sorted({1, *old_ends} & {1, *new_ends})
+    old_runs, new_runs = np.searchsorted(ends, old_ends), np.searchsorted(ends, new_ends)
+    varying = {run for run, axis in zip(old_runs, order, strict=True) if folded[axis] > 1}
+
+    def to_operand(box: Box) -> Box:
+        spans: dict[int, Bounds] = {}
+        for run in varying:
+            old = [order[i] for i in np.flatnonzero(old_runs == run)]
+            new = np.flatnonzero(new_runs == run)
+            flat = joined([box[axis] for axis in new], [after[axis] for axis in new])
+            spans.update(zip(old, split(flat, [before[axis] for axis in old]), strict=True))
+        return [spans.get(axis, START) for axis in range(len(before))]
+
+    return tuple(n if run in varying else 1 for run, n in zip(new_runs, after, strict=True)), to_operand

@@ -21,8 +21,8 @@ def one_per_row(node: Node, context: Context) -> Gather | None:
     along = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     for axis, column in zip(numbers.start_index_map, _columns(indices, context), strict=False):
         varying = [d for d, size in enumerate(column.shape) if size > 1]
-        counts = column.data is not None and np.array_equal(column.data.ravel(), range(operand.shape[axis]))
-        if counts and len(varying) == 1:
+        data = column.data if len(varying) == 1 else None
+        if data is not None and np.array_equal(data.ravel(), np.arange(operand.shape[axis])):
             along.setdefault(varying[0], axis)
     rows = [along.get(d, -1) for d, size in enumerate(indices.shape[:-1]) if size > 1]
     classes = [axis for axis, size in enumerate(operand.shape) if size > 1 and axis not in rows]

@@ -14,7 +14,7 @@ from ...graph._source import is_user_file
 from ...graph._wiring import entries, exits
 from ...lists._lists import RESHAPES
 from ..traits import is_product
-from .axes import Axis, Layout, axes_of, lines_up, moved
+from .axes import Axis, Layout, axes_of, lines_up, moved, shape_of
 from .dropout import is_dropout
 from .masks import Step, step_of
 from .pattern import Context, Mismatch
@@ -29,7 +29,7 @@ class Part(enum.Enum):
     WEIGHTS = enum.auto()  # exp / total
     LOG_WEIGHTS = enum.auto()
     # The rest have one element for each row.
-    PEAK = enum.auto()  # m, or any function of it
+    PEAK = enum.auto()  # m, perhaps guarded against infinities, or whether it is finite
     TOTAL = enum.auto()  # The row sum of exp.
     INVERSE = enum.auto()  # 1 / total
     LOG_TOTAL = enum.auto()
@@ -57,8 +57,13 @@ _ALGEBRA: dict[tuple[object, ...], Part] = {
 }
 _OUR_OPS = {"softmax": Part.WEIGHTS, "log_softmax": Part.LOG_WEIGHTS}
 _WRAPPERS = ("custom_jvp_call", "custom_vjp_call", "remat2")
-# What softmaxes do to a maximum to guard against infinities, each with the constant that it may use.
-_ON_PEAKS = {"max": -math.inf, "select_n": 0, "stop_gradient": None, "is_finite": None}
+# What softmaxes do to a maximum to guard against infinities: the ways to give each op its operands.
+_ON_PEAKS: dict[str, list[tuple[object, ...]]] = {
+    "max": [(Part.PEAK, -math.inf), (-math.inf, Part.PEAK)],
+    "is_finite": [(Part.PEAK,)],
+    "select_n": [(Part.PEAK, 0, Part.PEAK)],
+    "stop_gradient": [(Part.PEAK,)],
+}
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Meaning:
     steps: tuple[Step, ...] = ()  # The scales, biases and masks so far.
     keys: frozenset[Axis] = frozenset()  # The axes that the softmax runs over, once they are known.
     shifted: bool = False  # It is made from x - m, and not from x.
+    stopped: bool = False  # Its m has no gradient.
     # Without a subtracted maximum, or with it folded into a logsumexp, a fully masked row is not uniform.
     fragile: bool = False
 
@@ -120,7 +126,10 @@ def follow(nodes: Sequence[Node], meanings: dict[Value, Meaning], context: Conte
             if len({meanings[v].steps for v in (*node.inputs, *node.outputs) if v in meanings}) > 1:
                 raise Mismatch("its softmax is given weights or a mask")
         else:
-            meanings[node.outputs[0]] = _meaning(node, [meanings.get(v) for v in node.inputs], context)
+            meaning = _meaning(node, [meanings.get(v) for v in node.inputs], context)
+            if shape_of(meaning.layout) != node.outputs[0].shape:
+                raise Mismatch(f"{node.op} broadcasts a part of its softmax")
+            meanings[node.outputs[0]] = meaning
 
 
 def _is_jax_softmax(node: Node) -> bool:
@@ -147,8 +156,8 @@ def _meaning(node: Node, given: list[Meaning | None], context: Context) -> Meani
         )
     if node.op in _OUR_OPS and parts == (Part.SCORES,):
         return replace(_over(first, [node.attrs["axis"]]), part=_OUR_OPS[node.op])
-    if node.op in _ON_PEAKS and set(parts) <= {Part.PEAK, None} and _only_guards(node, given, context):
-        return _combined(Part.PEAK, known)
+    if node.op in _ON_PEAKS and _only_guards(node, given, context):
+        return replace(_combined(Part.PEAK, known), stopped=known[-1].stopped or node.op == "stop_gradient")
     if (node.op, *parts) in _ALGEBRA:
         return _combined(_ALGEBRA[node.op, *parts], known)
     if parts[-1] is Part.TOTAL and _inverts(node, context):
@@ -174,8 +183,8 @@ def _misuse(node: Node, part: Part, context: Context) -> str:
 
 
 def _only_guards(node: Node, given: list[Meaning | None], context: Context) -> bool:
-    others = (value for value, meaning in zip(node.inputs, given, strict=True) if meaning is None)
-    return all(context.constants(value).scalar == _ON_PEAKS[node.op] for value in others)
+    pairs = zip(node.inputs, given, strict=True)
+    return tuple(m.part if m else context.constants(value).scalar for value, m in pairs) in _ON_PEAKS[node.op]
 
 
 def _inverts(node: Node, context: Context) -> bool:
@@ -202,7 +211,8 @@ def _combined(part: Part, operands: list[Meaning]) -> Meaning:
         raise Mismatch("its softmax is normalised by something other than its own rows")
     shifted = whole.shifted or parts == {Part.SCORES, Part.PEAK}
     fragile = whole.fragile or (bool(parts & _NORMALISERS) and not shifted)
-    return replace(whole, part=part, keys=keys, shifted=shifted, fragile=fragile)
+    stopped = operands[-1].stopped if parts == {Part.SCORES, Part.PEAK} else whole.stopped
+    return replace(whole, part=part, keys=keys, shifted=shifted, stopped=stopped, fragile=fragile)
 
 
 def _shifts_agree(part: Part, whole: Meaning, operands: list[Meaning]) -> bool:
@@ -213,6 +223,9 @@ def _shifts_agree(part: Part, whole: Meaning, operands: list[Meaning]) -> bool:
     if len(shifts) > 1:  # As in exp(x) / sum(exp(x - m)).
         return False
     if part is Part.LOG_SUM and shifts != {True}:  # m is added to a total that never lost it.
+        return False
+    # The gradients of m cancel only if it has one in every place, or in none.
+    if len({meaning.stopped for meaning in operands if meaning.shifted or part is Part.LOG_SUM}) > 1:
         return False
     if holding_m and whole.part is Part.SCORES and whole.shifted:  # m is subtracted a second time.
         return False

@@ -117,5 +117,7 @@ def _split(x: Array, weight: Array, *, classes: int, features: int, at: int) -> 
     """Each feature's weight that is nearest to zero is shared, unless its weights differ in sign."""
     fixed = lax.stop_gradient(weight)
     shared = jnp.clip(0, fixed.min(classes, keepdims=True), fixed.max(classes, keepdims=True))
+    # A NaN must stay in its own class, which the model may slice off or mask.
+    shared = jnp.where(jnp.isfinite(shared), shared, 0)
     along_features = lax.expand_dims(shared.ravel(), [axis for axis in range(x.ndim) if axis != features])
     return weight - shared, jnp.expand_dims(jnp.sum(x * along_features, features), at)

@@ -15,8 +15,8 @@ from ..kernel import Call, Kernel
 from .formula import attend
 from .plan import Plan, arranged, masks
 
-# The lowest bias that cuDNN is given. It fits float16.
-_HIDDEN = -3e4
+# The lowest bias that cuDNN is given, by dtype. JAX itself gives it about these for a boolean mask.
+_HIDDEN = {"float16": -3e4, "bfloat16": -(2.0**41)}
 # An fp32 offset beyond this starts to round the scores that are added to it. cuDNN would not, so it would
 # differ from the original.
 _ABSORBING = 1e3
@@ -82,11 +82,14 @@ def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
     """The query, key and value, then a bias or a boolean mask if one is needed."""
     query, key, value = _arranged_data(plan, operands)
     queries, keys, extra = query.shape[1], key.shape[1], []
+    hidden = _HIDDEN[query.dtype.name]
     if plan.edits:
         # cuDNN mishandles rows whose offsets are all huge, so each row's peak is moved to zero.
         offset, peak = _offset_and_peak(plan, operands)
         if plan.biased:
-            extra = [jnp.maximum(offset - peak, _HIDDEN).astype(query.dtype)]
+            # A fill replaces a score, but cuDNN adds it. A large score would leak through a mild one.
+            keep = masks(plan, operands[3:])[0]
+            extra = [jnp.where(keep, jnp.maximum(offset - peak, hidden), hidden).astype(query.dtype)]
         else:
             # A row with nothing kept ignores its query: it is uniform, or NaN if the fill is infinite.
             by_query = peak.swapaxes(1, 2)
@@ -95,7 +98,7 @@ def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
     elif keys % 2 and not plan.causal:
         extra = [jnp.ones((1, 1, queries, keys), bool)]
     # JAX refuses the gradient of odd lengths. An added query sees every key, and an added key is hidden.
-    extra = [_even(_even(x, 2, x.dtype == bool), 3, 0 if x.dtype == bool else _HIDDEN) for x in extra]
+    extra = [_even(_even(x, 2, x.dtype == bool), 3, 0 if x.dtype == bool else hidden) for x in extra]
     return [*(_even(x, 1, 0) for x in (query, key, value)), *extra]
 
 

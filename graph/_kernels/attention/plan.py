@@ -72,7 +72,7 @@ class Plan:
         return any(edit.change in BIASES for edit in self.edits)
 
 
-def arranged(x: Any, given: Grouping, wanted: Grouping, sizes: Sequence[int], xp: Any = jnp) -> Any:
+def arranged(x: Any, given: Grouping, wanted: Grouping, sizes: Sequence[int]) -> Any:
     """`x` in another layout. A dimension none of whose axes are given gets size 1."""
     x = x.reshape((1,) * len(given)) if not x.ndim else x
     x = x[tuple(slice(None) if group else slice(1) for group in given)]
@@ -83,25 +83,25 @@ def arranged(x: Any, given: Grouping, wanted: Grouping, sizes: Sequence[int], xp
     x = x.reshape([sizes[axis] for axis in present])
     x = x.transpose([present.index(axis) for axis in order if axis in present])
     x = x.reshape([sizes[axis] if axis in present else 1 for axis in order])
-    x = xp.broadcast_to(x, [sizes[axis] for axis in order])
+    x = jnp.broadcast_to(x, [sizes[axis] for axis in order])
     return x.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
 
 
-def masks(plan: Plan, operands: Sequence[Any], xp: Any = jnp) -> tuple[Any, Any]:
+def masks(plan: Plan, operands: Sequence[Any]) -> tuple[Any, Any]:
     """The `keep` and `offset` of `formula.attend`, found by making the edits to scores of zero."""
-    keep, offset, given = xp.ones((1, 1, 1, 1), bool), xp.zeros((1, 1, 1, 1), "float32"), iter(operands)
+    keep, offset, given = jnp.ones((1, 1, 1, 1), bool), jnp.zeros((1, 1, 1, 1), "float32"), iter(operands)
     for change, number, grouping in plan.edits:
         if change is Change.SCALE:
             offset = offset * number
             continue
         if change is Change.DROP_FUTURE:
-            operand = xp.tri(*plan.shape(plan.scores)[2:], dtype=bool)[None, None]
+            operand = jnp.tri(*plan.shape(plan.scores)[2:], dtype=bool)[None, None]
         else:
-            operand = arranged(next(given), grouping, plan.scores, plan.sizes, xp)
+            operand = arranged(next(given), grouping, plan.scores, plan.sizes)
         if change in BIASES:
             offset = offset + (-1 if change is Change.SUBTRACT else 1) * operand.astype("float32")
         if change in MASKS:
             visible = ~operand if change is Change.DROP else operand
             visible = operand != -np.inf if change is Change.ADD_OR_DROP else visible
-            keep, offset = keep & visible, xp.where(visible, offset, xp.float32(number))
+            keep, offset = keep & visible, jnp.where(visible, offset, np.float32(number))
     return keep, offset
