@@ -6,11 +6,8 @@ from typing import Any
 
 import jax
 
-from . import _compat
 from ._ir import Graph, Node
 from ._kernels.matmul import Dimensions
-
-_PRODUCT_PRIMITIVES = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 
 _DEFAULT_PRECISIONS = (None, "default", "bfloat16", "fastest", jax.lax.Precision.DEFAULT)
 
@@ -54,6 +51,28 @@ def contraction(node: Node) -> Any:
             return lhs[-1]
 
 
+def matrix_sizes(node: Node) -> tuple[float, float, float]:
+    """The rows, terms and columns of a product, seen as a batch of matmuls. A symbolic one is infinite."""
+    lhs, rhs, result = (value.size for value in (*node.inputs[:2], node.outputs[0]))
+    terms = contraction(node)
+    sizes = (result * terms // (rhs or 1), terms, result * terms // (lhs or 1))
+    rows, terms, columns = (size if isinstance(size, int) else math.inf for size in sizes)
+    return rows, terms, columns
+
+
+def filter_channels(node: Node) -> int | None:
+    """For a convolution whose kernel reads one channel at a time, how many channels it makes."""
+    kernel = node.inputs[1].shape
+    if node.op == "conv_general_dilated":
+        made, read = (kernel[axis] for axis in node.attrs["dimension_numbers"].rhs_spec[:2])
+    elif node.op == "conv2d":
+        made, read = kernel[:2]
+    else:
+        return None
+    groups = node.attrs.get("feature_group_count") or node.attrs["groups"]
+    return made if read == 1 and made == groups and isinstance(made, int) else None
+
+
 def flops(node: Node) -> int:
     """Multiplications and additions of one forward run of a product, leaving out dilation's zeros."""
     query, other = (value.shape for value in node.inputs[:2])
@@ -71,17 +90,3 @@ def runs(graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
         yield node, times
         for body in node.bodies:
             yield from runs(body, times * node.attrs["length"] if node.op == "scan" else times)
-
-
-def hides_products(node: Node) -> bool:
-    """Whether a node whose bodies we cannot enter holds a product."""
-
-    def search(params: Any) -> bool:
-        jaxprs = (_compat.open_up(jaxpr)[0] for jaxpr in _compat.nested_jaxprs(params))
-        equations = (eqn for jaxpr in jaxprs for eqn in jaxpr.eqns)
-        return any(eqn.primitive.name in _PRODUCT_PRIMITIVES or search(eqn.params) for eqn in equations)
-
-    if node.op == "call_exported":  # Already StableHLO, whose bytecode lists the names of its ops.
-        bytecode = node.attrs["exported"].mlir_module_serialized
-        return b"dot_general" in bytecode or b"convolution" in bytecode
-    return node.primitive is not None and not node.bodies and bool(node.attrs) and search(node.attrs)
