@@ -76,12 +76,14 @@ def score_edit(rng, sizes, onto):
 
 def attention(rng):
     length = rng.choice([8, 9, 12])
-    sizes = {"b": 2, "h": rng.choice([1, 2]), "g": 2, "d": 8, "k": length, "q": rng.choice([length, length, 10])}
+    heads, queries = rng.choice([1, 2]), rng.choice([length, length, 10])
+    sizes = {"b": 2, "h": heads, "g": 2, "d": 8, "k": length, "q": queries}
     group = rng.choice(["", "g"])
     q, k, v, scores, out = (
         shuffled(rng, s) for s in (f"bh{group}qd", "bhkd", "bhkd", f"bh{group}qk", f"bh{group}qd")
     )
-    edits, biases, masks = zip(*(score_edit(rng, sizes, scores) for _ in range(rng.randint(1, 3))), strict=True)
+    drawn = [score_edit(rng, sizes, scores) for _ in range(rng.randint(1, 3))]
+    edits, biases, masks = zip(*drawn, strict=True)
     softmax = rng.choice([jax.nn.softmax, jax.nn.softmax, ops.softmax, by_hand, by_reciprocal, by_logsumexp])
     extra, axis = reader(rng, 0.1), scores.index("k")
 
@@ -92,8 +94,9 @@ def attention(rng):
         weights = softmax(s.swapaxes(axis, -1)).swapaxes(axis, -1)
         return jnp.einsum(f"{scores},{v}->{out}", weights, floats[2]), extra(weights)
 
-    biases = [spoiled(rng, bias, (-np.inf, -1e9, 5e3, -0.0), 0.2) for bias in biases]
-    return fn, (*(array(rng, letters, sizes) for letters in (q, k, v)), biases), masks
+    biases = [spoiled(rng, bias, (*SPECIAL, -1e9, 5e3, 1e4)) for bias in biases]
+    data = [spoiled(rng, array(rng, letters, sizes), chance=0.15) for letters in (q, k, v)]
+    return fn, (*data, biases), masks
 
 
 def labelled(rng, rearranged):
@@ -108,7 +111,8 @@ def labelled(rng, rearranged):
 
     def index(z, y):
         rows = list(jnp.ogrid[: y.shape[0], : y.shape[1]])
-        return z.at[(*rows[:axis], y, *rows[axis:])].get(mode=mode, fill_value=7.0 if mode == "fill" else None)
+        fill = 7.0 if mode == "fill" else None
+        return z.at[(*rows[:axis], y, *rows[axis:])].get(mode=mode, fill_value=fill)
 
     pick = rng.choice([take, index])
     losses = [
@@ -127,10 +131,11 @@ def labelled(rng, rearranged):
 
     rows = out.replace("c", "")
     labels = np.random.default_rng(rng.randrange(99)).integers(classes, size=[sizes[n] for n in rows])
-    labels = spoiled(rng, labels, (-1, -100, classes, 100), 0.7).astype(rng.choice([np.int32, np.int8, np.uint8]))
-    bias = spoiled(rng, array(rng, "c", sizes), (-np.inf, -np.inf, -1e9, np.nan, -0.0))
-    floats = spoiled(rng, array(rng, x, sizes), (np.nan, -0.0), 0.15), array(rng, w, sizes, 0.3), bias
-    return fn, (*floats, array(rng, rows, sizes)), labels
+    dtype = rng.choice([np.int32, np.int8, np.uint8])
+    labels = spoiled(rng, labels, (-1, -100, classes, 100), 0.7).astype(dtype)
+    bias = spoiled(rng, array(rng, "c", sizes), (*SPECIAL, -np.inf, -1e9))
+    floats = spoiled(rng, array(rng, x, sizes)), spoiled(rng, array(rng, w, sizes, 0.3), chance=0.15), bias
+    return fn, (*floats, spoiled(rng, array(rng, rows, sizes), (*SPECIAL, -1e12))), labels
 
 
 def product(rng, sizes):
@@ -170,7 +175,8 @@ def normalised(rng):
     letters, over = shuffled(rng, "rsc"), rng.choice(["r", "rs", "sr"])
     axes, count = tuple(map(letters.index, over)), np.prod([sizes[n] for n in over])
     square = rng.choice([jnp.square, lambda d: d * d, lambda d: d**2])
-    steps = rng.choices([jnp.multiply, jnp.add, lambda y, p: y / (1 + p * p), lambda y, p: p * y], k=rng.randint(1, 3))
+    affine = [jnp.multiply, jnp.add, lambda y, p: y / (1 + p * p), lambda y, p: p * y]
+    steps = rng.choices(affine, k=rng.randint(1, 3))
     extras, by_inverse = [reader(rng, 0.3) for _ in range(5)], rng.random() < 0.5
 
     def fn(floats, _):

@@ -66,7 +66,7 @@ def _loss(
     # A log-probability does not change when a whole row shifts, so only this form needs the offset.
     if offset is not None:
         picked, peak = picked + offset[..., 0], peak + offset[..., 0]
-    return [as_gathered(picked, labels, head.gather), peak + jnp.log(total)]
+    return [as_gathered(picked, labels, head.gather), jnp.where(peak == np.inf, peak, peak + jnp.log(total))]
 
 
 def integer_cross_entropy(logits: Array, labels: Array, classes: int, ignore_index: int | None) -> Array:

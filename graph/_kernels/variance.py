@@ -34,7 +34,8 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     guess = jnp.where(jnp.isfinite(guess), guess, 0)  # Or an infinite mean would come out as NaN.
     centred = x - guess
     total, squares = (jnp.sum(part, axes, keepdims=True) for part in (centred, jnp.square(centred)))
-    spread = squares - total * (total / count)
+    overflows = jnp.isinf(squares) & jnp.isfinite(total)  # Then it is infinite, and not inf - inf.
+    spread = squares - jnp.where(overflows, 0, total * (total / count))
     return guess + total / count, jnp.where(spread < 0, 0, spread)
 
 

@@ -53,6 +53,29 @@ def test_a_feature_that_is_infinite_for_every_class_gives_no_nan():
     assert np.isneginf(compiled(autocast(lambda w, x: x @ w))(w, x)).all()
 
 
+def test_junk_in_an_unused_class_leaves_the_others_centred():
+    x, w = normal(0, 32, 64), normal(1, 64, 1024, scale=0.1)
+    x[:, 0], w[0], w[:, -1], w[:, -2] = 300, 0.3 + w[0] / 100, np.nan, -np.inf
+    wanted = x.astype(float) @ w[:, :1000]
+    on, off = (compiled(autocast(HEADS["sliced"], unfused=kinds))(w, x) for kinds in ([], ["centring"]))
+    assert np.std(on - wanted) < np.std(off - wanted) / 10
+
+
+def biased_keys(x, w, bias):
+    """The first key is masked."""
+    scores = jnp.where(jnp.arange(16) > 0, x @ (x @ w + bias).mT / 4, -np.inf)
+    return jax.nn.softmax(scores) @ x
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 1e4])
+def test_junk_in_the_bias_of_a_masked_key_stays_there(junk):
+    x, w, bias = normal(0, 2, 16, 16), normal(1, 16, 16, scale=0.25), np.full((16, 16), 300, np.float32)
+    wanted = biased_keys(x, w, 0 * bias)
+    bias[0] = junk
+    on, off = (compiled(autocast(biased_keys, fuse=False, unfused=k))(x, w, bias) for k in ([], ["centring"]))
+    assert distance(on, wanted) < TOLERANCE["bfloat16"] < distance(off, wanted)
+
+
 # Softmaxes.
 
 
@@ -128,6 +151,16 @@ def test_a_large_key_does_not_leak_through_its_mask(edit, dtype, size):
     assert distance(compiled(autocast(fn, dtype=dtype))(*args), fn(*args)) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(("key", "lift"), [(np.nan, 0), (np.inf, 0), (1, 1e4)])
+def test_a_fill_replaces_its_score_beside_a_bias(key, lift):
+    x, bias, keep = normal(0, 3, 2, 16, 8), normal(1, 16, 16), np.arange(16) < 12
+    x[1, :, 12:], bias[:, 12:] = key, lift
+    fn = attention(lambda s, bias, keep: jnp.where(keep, s, -1e4) + bias)
+    mixed = autocast(fn, dtype="float16")
+    assert made(mixed, "attention", x, bias, keep) == [True]
+    assert distance(compiled(mixed)(x, bias, keep), fn(x, bias, keep)) < TOLERANCE["float16"]
+
+
 # Norms.
 
 
@@ -137,7 +170,7 @@ def test_an_outlier_gives_the_statistics_that_it_gave(outlier, place):
     def fn(x):
         mean = x.mean(-1, keepdims=True)
         variance = jnp.square(x - mean).mean(-1, keepdims=True)
-        return mean, variance, (x - mean) * lax.rsqrt(variance)
+        return 2 * mean, variance, (x - mean) * lax.rsqrt(variance)
 
     x = normal(0, 4, 128)
     x[1, place] = outlier
@@ -192,10 +225,10 @@ def test_an_empty_axis(fn, shape):
         lambda x, mean: jnp.floor(mean),
         lambda x, mean: x >= mean,
         lambda x, mean: jnp.sign(x - mean),
-        lambda x, mean: (mean * 4).astype(int),
+        lambda x, mean: mean,
     ],
 )
-def test_a_mean_that_is_compared_or_truncated_beside_a_variance_stays_exact(read):
+def test_a_mean_that_is_thresholded_or_returned_beside_a_variance_stays_exact(read):
     def fn(x):
         mean = x.mean(-1, keepdims=True)
         return read(x, mean), jnp.square(x - mean).mean(-1)
@@ -205,7 +238,23 @@ def test_a_mean_that_is_compared_or_truncated_beside_a_variance_stays_exact(read
     np.testing.assert_array_equal(compiled(autocast(fn))(counts)[0], compiled(fn)(counts)[0])
 
 
+@pytest.mark.parametrize(
+    "read", [lambda x: x.var(-1).astype(int), lambda x: jnp.where(x.std(-1) > 1, 1.0, 0)]
+)
+def test_a_variance_that_is_thresholded_stays_exact(read):
+    x = np.random.default_rng(0).permuted(np.tile(np.float32([0, 2]), (64, 4096)), axis=1)
+    assert made(autocast(read), "variance", x) == [False]
+    np.testing.assert_array_equal(compiled(autocast(read))(x), compiled(read)(x))
+
+
 # Cross-entropy.
+
+
+def test_an_infinite_logit_gives_an_infinite_loss():
+    fn, (x, w, bias), labels = small_head(integer_loss)
+    bias[0], labels = np.inf, np.maximum(labels, 1)
+    assert made(autocast(fn), "cross-entropy", (x, w, bias), labels) == [True]
+    assert np.isposinf(compiled(autocast(fn))((x, w, bias), labels)).all()
 
 
 @pytest.mark.parametrize("classes", [40, 1024])  # The second is centred, which also shifts each row.

@@ -13,20 +13,29 @@ from random_fusions import MAKERS
 from amp.lists._lists import FUSIONS
 
 pytestmark = stand_ins_expected
-SEEDS = range(int(os.environ.get("AMP_PROPERTY_SEEDS", "4")))
+SEEDS = int(os.environ.get("AMP_PROPERTY_SEEDS", "3"))
+# Attention has by far the most ways to be written.
+CASES = [(kind, seed) for kind in MAKERS for seed in range(SEEDS * (2 if kind == "attention" else 1))]
 # Up to eight FP8 roundings of 3% to 5% each lie on the way to a gradient. The last three kinds are in fp32.
 TOLERANCES = {"float8": 0.05 * 8**0.5, "variance": 1e-3, "norm": 1e-3, "pooling": 1e-6}
 
 
-def program(kind, seed):
-    """The function with the fusion and without, and its arguments."""
+def fused_program(kind, seed):
+    """The first random function in which the fusion fires, the same without it, and their arguments."""
     rng = random.Random(f"{kind} {seed}")
-    fn, *args = MAKERS[kind](rng)
-    if kind == "float8":  # `fuse` does not switch it off.
-        options = {"dtype": "float8", "float8_min_size": 32, "allow": ["matmul"]}
-        return autocast(fn, **options), autocast(fn, **options, unfused=[kind]), args
-    options = {"dtype": "float16", "level": rng.choice(["O1", "O2"])}
-    return autocast(fn, **options), autocast(fn, **options, fuse=False), args
+    for _ in range(20):
+        fn, *args = MAKERS[kind](rng)
+        options, off = {"dtype": "float16", "level": rng.choice(["O1", "O2"])}, {"fuse": False}
+        if kind == "float8":  # `fuse` does not switch it off.
+            options, off = (
+                {"dtype": "float8", "float8_min_size": 32, "allow": ["matmul"]},
+                {"unfused": [kind]},
+            )
+        fused, unfused = autocast(fn, **options), autocast(fn, **options, **off)
+        if fused_nodes(fused, kind, *args):
+            assert not fused_nodes(unfused, kind, *args)
+            return fused, unfused, args
+    pytest.fail(f"{kind} fires in none of the programs")
 
 
 def leaves(tree):
@@ -41,28 +50,20 @@ def test_every_kind_has_random_programs():
     assert tuple(MAKERS) == FUSIONS
 
 
-@pytest.mark.parametrize("kind", MAKERS)
-def test_the_random_programs_are_often_fused(kind):
-    programs = (program(kind, seed) for seed in SEEDS)
-    assert sum(bool(fused_nodes(fused, kind, *args)) for fused, _, args in programs) >= len(SEEDS) / 2
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize(("kind", "seed"), CASES)
 def test_fusing_changes_only_the_rounding(kind, seed):
-    *functions, args = program(kind, seed)
+    *functions, args = fused_program(kind, seed)
     got, wanted = (compiled(with_gradient(fn))(*args) for fn in functions)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
     tolerance = TOLERANCES.get(kind, TOLERANCE["float16"])
 
     for ours, theirs in zip(leaves(got[0]), leaves(wanted[0]), strict=True):
         finite = np.isfinite(theirs)
-        np.testing.assert_array_equal(np.isfinite(ours), finite)
-        assert size(ours[finite] - theirs[finite]) <= tolerance * size(theirs)
+        np.testing.assert_array_equal(ours[~finite], theirs[~finite])
+        assert np.linalg.norm(ours[finite] - theirs[finite]) <= tolerance * size(theirs)
 
     # A gradient may cancel to nothing, as a bias's does along the keys, so the largest sets the scale.
     scale = max(map(size, leaves(wanted[1])))
     for ours, theirs in zip(leaves(got[1]), leaves(wanted[1]), strict=True):
         finite = np.isfinite(theirs)
-        assert np.isfinite(ours[finite]).all()
-        assert size(ours[finite] - theirs[finite]) <= tolerance * max(size(theirs), scale / 4)
+        assert np.linalg.norm(ours[finite] - theirs[finite]) <= tolerance * max(size(theirs), scale / 4)

@@ -130,8 +130,8 @@ def _match(found: Sequence[Node], context: Context) -> Match:
 
 
 def _head_of(logits: Value, context: Context) -> tuple[Node, Value | None, Value | None]:
-    """The matmul that makes the logits, then the bias for each class and the offset for each row."""
-    bias = offset = None
+    """The matmul that makes the logits, then the bias for each class and centring's offset for each row."""
+    bias = offset = shift = None
     *rows, classes = shape = logits.shape or (1,)
     while (node := context.index.producers.get(logits)) is not None and not is_product(node):
         if is_conversion(node):
@@ -143,12 +143,15 @@ def _head_of(logits: Value, context: Context) -> tuple[Node, Value | None, Value
         if bias is None and addend in ((classes,), (*(1 for _ in rows), classes)):
             bias = others[0]
         elif offset is None and node.op == "add" and addend == (*rows, 1):
-            offset = others[0]
+            offset, shift = others[0], node
         else:
             verb = "rearranges the matmul's result" if is_view(node) else "makes its logits"
             raise Mismatch(f"{node.op} {verb}, and the kernel takes a matmul with at most a bias after it")
     if node is None:
         raise Mismatch("its logits come from outside its function, loop or checkpoint, and not from a matmul")
+    # The kernel lets an offset cancel. The model's own may be a mask, which drowns the logits instead.
+    if shift is not None and shift.origin is not node.origin:
+        raise Mismatch("add shifts whole rows of its logits, and the kernel takes only a bias for each class")
     return node, bias, offset
 
 

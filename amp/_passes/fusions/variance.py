@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...graph._ir import FLOAT32, Node
 from ...graph._kernels.variance import ONE_PASS, Moments
-from ..matching.norms import is_statistic, means_of, squared
+from ..matching.norms import is_statistic, is_thresholded, means_of, squared
 from ..matching.pattern import Context, Fusion, Match, Mismatch
 
 
@@ -34,8 +34,10 @@ def _match(found: Sequence[Node], context: Context) -> Match:
     means = {total: means_of(total, context) for total in totals}
     if not any(centre in values for values, _ in means.values()):
         raise Mismatch("its centre is not the plain mean of its data")
-    # The kernel's sum is its mean times the count, which is not exact. Only a mean may be made from that.
-    sums = [total.outputs[0] for total, (_, only_averaged) in means.items() if only_averaged]
+    if is_thresholded(node.outputs[0], context):
+        raise Mismatch("it is compared or truncated, where one more rounding could change the answer")
+    # The kernel's sum is its mean times the count, which is not exact. The other sums stay as written.
+    sums = [total.outputs[0] for total, (_, may_round) in means.items() if may_round]
     return Match((x,), (*sums, *node.outputs), Moments(axes, len(sums)))
 
 

@@ -101,7 +101,8 @@ class Constants:
         node = self._index.producers.get(value)
         if node is None or node.call is not None or node.op not in _FOLDED:
             return Folded(value.shape)
-        if not all(operand.is_static for operand in node.inputs) or (node.op == "not" and value.dtype != bool):
+        flips_bits = node.op == "not" and value.dtype != bool
+        if flips_bits or not all(operand.is_static for operand in node.inputs):
             return Folded(value.shape)
         operands = [self(operand, depth) for operand in node.inputs]
         shapes = tuple(operand.shape for operand in (*node.inputs, value))

@@ -2,9 +2,14 @@
 
 import math
 
-from ...graph._ir import Node, Value
+from ...graph._ir import Node, Value, is_inexact
 from ...lists._lists import VIEWS
 from .pattern import Context
+from .views import nearby
+
+_STAIRCASES = ("floor", "ceil", "round", "sign", "rem")
+# As many steps as lie between a sum and a test of a z-score, or of a standard deviation.
+_NEAR = 4
 
 
 def squared(value: Value, context: Context) -> Value | None:
@@ -24,25 +29,36 @@ def is_statistic(value: Value, context: Context) -> bool:
     return node is not None and node.op == "reduce_sum"
 
 
+def is_thresholded(total: Value, context: Context) -> bool:
+    """Whether a sum is soon compared or truncated. Counts sum exactly, so their last bit may decide that."""
+    return any(
+        node.op in _STAIRCASES or (node.op != "is_finite" and not any(map(is_inexact, node.outputs)))
+        for node in nearby(total, _NEAR, context.index)
+    )
+
+
 def means_of(total: Node, context: Context) -> tuple[set[Value], bool]:
-    """The values that hold the mean of what a `reduce_sum` sums, and whether the sum serves nothing else."""
+    """The values that hold the mean of what a `reduce_sum` sums, and whether the sum may be rounded anew.
+
+    It may if it is only averaged, and neither it nor the mean is returned or thresholded.
+    """
     count = math.prod(total.inputs[0].shape[axis] for axis in total.attrs["axes"])
-    means, only_averaged = set[Value](), True
+    means, may_round = set[Value](), not is_thresholded(total.outputs[0], context)
     pending = [(total.outputs[0], False)]
     while pending:
         value, is_mean = pending.pop()
         if is_mean:
             means.add(value)
-        elif value in context.index.outputs:
-            only_averaged = False
+        if value in context.index.outputs:
+            may_round = False
         for reader in context.index.readers[value]:
             if _only_adds_unit_axes(reader):
                 pending.append((reader.outputs[0], is_mean))
             elif not is_mean and _divides(reader, value, count, context):
                 pending.append((reader.outputs[0], True))
             elif not is_mean:
-                only_averaged = False
-    return means, only_averaged
+                may_round = False
+    return means, may_round
 
 
 def _only_adds_unit_axes(node: Node) -> bool:

@@ -114,10 +114,18 @@ def _centred(node: Node, side: int) -> tuple[Node, ...]:
 
 
 def _split(x: Array, weight: Array, *, classes: int, features: int, at: int) -> tuple[Array, Array]:
-    """Each feature's weight that is nearest to zero is shared, unless its weights differ in sign."""
-    fixed = lax.stop_gradient(weight)
-    shared = jnp.clip(0, fixed.min(classes, keepdims=True), fixed.max(classes, keepdims=True))
-    # A NaN must stay in its own class, which the model may slice off or mask.
-    shared = jnp.where(jnp.isfinite(shared), shared, 0)
+    shared = shared_part(weight, (classes,))
     along_features = lax.expand_dims(shared.ravel(), [axis for axis in range(x.ndim) if axis != features])
     return weight - shared, jnp.expand_dims(jnp.sum(x * along_features, features), at)
+
+
+def shared_part(x: Array, axes: tuple[int, ...]) -> Array:
+    """The element along `axes` that is nearest to zero, or zero if they differ in sign.
+
+    Taking it off makes no element larger. A NaN or an infinity has no say, and so stays in its own place,
+    which the model may slice off or mask.
+    """
+    x = lax.stop_gradient(x)
+    low = jnp.min(x, axes, keepdims=True, where=jnp.isfinite(x), initial=jnp.inf)
+    high = jnp.max(x, axes, keepdims=True, where=jnp.isfinite(x), initial=-jnp.inf)
+    return jnp.where(low <= high, jnp.clip(0, low, high), 0)

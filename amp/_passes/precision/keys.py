@@ -10,7 +10,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ...graph import _compat
 from ...graph._builder import GraphBuilder
@@ -24,6 +24,7 @@ from ..matching.axes import finest, fresh
 from ..matching.pattern import Context, Mismatch
 from ..matching.softmax import Meaning, Part, follow
 from ..traits import is_enterable, is_product
+from .centring import shared_part
 from .overrides import Ask
 from .provenance import Provenances
 from .roles import Role, is_larger
@@ -86,9 +87,7 @@ def _centred(node: Node, context: Context, job: Job) -> tuple[Node, ...] | None:
 
 
 def _without(keys: Array, bias: Array, *, axes: Set[int]) -> Array:
-    """The first key's bias is taken off every key, which is exact even if their biases differ."""
-    first = bias[tuple(slice(1 if axis in axes else None) for axis in range(bias.ndim))]
-    return keys - lax.stop_gradient(first)
+    return keys - shared_part(bias, tuple(axes))
 
 
 def _path_from_bias(keys: Value, context: Context, provenances: Provenances) -> list[Value]:

@@ -14,7 +14,7 @@ from ..._varied import Function, gradients, of_varied, select
 from ..kernel import Call, Kernel
 from ..platforms import on_cuda
 from .formula import attend
-from .plan import Plan, arranged, masks
+from .plan import MASKS, Plan, arranged, masks
 
 # The lowest bias that cuDNN is given, by dtype. JAX itself gives it about these for a boolean mask.
 _HIDDEN = {"float16": -3e4, "bfloat16": -(2.0**41)}
@@ -76,7 +76,14 @@ def _offset_and_peak(plan: Plan, operands: Sequence[Array]) -> tuple[Array, Arra
 
 
 def _is_moderate(plan: Plan, operands: Sequence[Array]) -> Array:
-    return jnp.all(jnp.abs(_offset_and_peak(plan, operands)[1]) < _ABSORBING)
+    """Whether cuDNN, given the offset as its bias, computes what the original does."""
+    offset, peak = _offset_and_peak(plan, operands)
+    moderate = jnp.all(jnp.abs(peak) < _ABSORBING)
+    if not any(edit.change in MASKS for edit in plan.edits):
+        return moderate
+    # A fill replaces a score, but cuDNN adds it. So the key must be finite, and no bias may lift the fill.
+    hidden = masks(plan, operands[3:])[0] | (offset < -2 * _ABSORBING)
+    return moderate & jnp.all(hidden) & jnp.all(jnp.isfinite(operands[1]))
 
 
 def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
@@ -88,7 +95,7 @@ def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
         # cuDNN mishandles rows whose offsets are all huge, so each row's peak is moved to zero.
         offset, peak = _offset_and_peak(plan, operands)
         if plan.biased:
-            # A fill replaces a score, but cuDNN adds it. A large score would leak through a mild one.
+            # A large score would leak through a mild fill that is only added to it.
             keep = masks(plan, operands[3:])[0]
             extra = [jnp.where(keep, jnp.maximum(offset - peak, hidden), hidden).astype(query.dtype)]
         else:
