@@ -95,8 +95,9 @@ def attention(rng):
         return jnp.einsum(f"{scores},{v}->{out}", weights, floats[2]), extra(weights)
 
     biases = [spoiled(rng, bias, (*SPECIAL, -1e9, 5e3, 1e4)) for bias in biases]
-    data = [spoiled(rng, array(rng, letters, sizes), chance=0.15) for letters in (q, k, v)]
-    return fn, (*data, biases), masks
+    # A key that is not finite gets through a boolean mask: see the limits in docs/fusion.md.
+    query, value = (spoiled(rng, array(rng, letters, sizes), (np.nan, -0.0), 0.15) for letters in (q, v))
+    return fn, (query, array(rng, k, sizes), value, biases), masks
 
 
 def labelled(rng, rearranged):

@@ -158,7 +158,7 @@ def test_a_fill_replaces_its_score_beside_a_bias(key, lift):
     fn = attention(lambda s, bias, keep: jnp.where(keep, s, -1e4) + bias)
     mixed = autocast(fn, dtype="float16")
     assert made(mixed, "attention", x, bias, keep) == [True]
-    assert distance(compiled(mixed)(x, bias, keep), fn(x, bias, keep)) < TOLERANCE["float16"]
+    assert distance(compiled(mixed)(x, bias, keep), compiled(fn)(x, bias, keep)) < TOLERANCE["float16"]
 
 
 # Norms.

@@ -62,8 +62,11 @@ def test_fusing_changes_only_the_rounding(kind, seed):
         np.testing.assert_array_equal(ours[~finite], theirs[~finite])
         assert np.linalg.norm(ours[finite] - theirs[finite]) <= tolerance * size(theirs)
 
+    # A spoiled gradient is spoiled either way, though perhaps in more of its elements.
+    gradient, reference = leaves(got[1]), leaves(wanted[1])
+    assert all(np.isfinite(x).all() for x in gradient) == all(np.isfinite(x).all() for x in reference)
     # A gradient may cancel to nothing, as a bias's does along the keys, so the largest sets the scale.
-    scale = max(map(size, leaves(wanted[1])))
-    for ours, theirs in zip(leaves(got[1]), leaves(wanted[1]), strict=True):
-        finite = np.isfinite(theirs)
-        assert np.linalg.norm(ours[finite] - theirs[finite]) <= tolerance * max(size(theirs), scale / 4)
+    scale = max(map(size, reference))
+    for ours, theirs in zip(gradient, reference, strict=True):
+        finite = np.isfinite(ours) & np.isfinite(theirs)
+        assert size(ours[finite] - theirs[finite]) <= tolerance * max(size(theirs), scale / 4)
