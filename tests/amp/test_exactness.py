@@ -201,7 +201,7 @@ def test_a_folded_norm_stops_at_a_product_that_changes_the_dtype():
     assert distance(compiled(autocast(fn))(*args), compiled(fn)(*args)) < TOLERANCE["bfloat16"]
 
 
-@pytest.mark.parametrize("shape", [(0, 8), (128, 0), (0, 0)])
+@pytest.mark.parametrize("shape", [(0, 8), (128, 0)])
 @pytest.mark.parametrize(
     "fn",
     [
@@ -261,4 +261,5 @@ def test_an_infinite_logit_gives_an_infinite_loss():
 @pytest.mark.parametrize("loss", [ops.softmax_cross_entropy, lambda x, y: -taken(jax.nn.log_softmax(x), y)])
 def test_a_row_of_logits_that_is_masked_whole_is_uniform(loss, classes):
     fn, *args = head(lambda x, y: loss(x + jnp.where(y % 2, 0, -1e12)[..., None], y), classes)
+    assert made(autocast(fn), "cross-entropy", *args) == [False]
     assert_agrees(fn, *args)

@@ -119,7 +119,14 @@ def test_a_mask_is_causal_only_if_every_entry_is(name):
     assert runs_as_causal(lambda _: array, n) == (name in CAUSAL)
 
 
-@pytest.mark.parametrize("name", [*CAUSAL, *NOT_CAUSAL])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tri", "tril of ones", "iotas", "aranges", "NumPy positions", "two halves", "flattened and back"),
+        *("a window that holds all", "padding that hides none", "cut from a longer one", "added"),
+        *("a short window", "one entry hidden", "the last key padded", "positions that round", "a slope"),
+    ],
+)
 def test_a_long_mask_is_judged_without_being_evaluated(name):
     n, found = 2**15, []
     peak = peak_bytes(lambda: found.append(runs_as_causal((CAUSAL | NOT_CAUSAL)[name], n)))

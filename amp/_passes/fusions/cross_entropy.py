@@ -11,6 +11,7 @@ from ..matching.labels import one_per_row
 from ..matching.pattern import Context, Fusion, Match, Mismatch
 from ..matching.softmax import Meaning, Part, follow, normalised_scores
 from ..matching.views import MOST_READERS, is_conversion, is_view, nearby, source
+from ..precision.centring import adds_shared_part
 from ..traits import is_product
 from .padding import as_matmul
 
@@ -131,7 +132,7 @@ def _match(found: Sequence[Node], context: Context) -> Match:
 
 def _head_of(logits: Value, context: Context) -> tuple[Node, Value | None, Value | None]:
     """The matmul that makes the logits, then the bias for each class and centring's offset for each row."""
-    bias = offset = shift = None
+    bias = offset = None
     *rows, classes = shape = logits.shape or (1,)
     while (node := context.index.producers.get(logits)) is not None and not is_product(node):
         if is_conversion(node):
@@ -142,16 +143,14 @@ def _head_of(logits: Value, context: Context) -> tuple[Node, Value | None, Value
         addend = others[0].shape if adds and logits.shape == shape else None
         if bias is None and addend in ((classes,), (*(1 for _ in rows), classes)):
             bias = others[0]
-        elif offset is None and node.op == "add" and addend == (*rows, 1):
-            offset, shift = others[0], node
+        elif offset is None and adds_shared_part(node) and addend == (*rows, 1):
+            # The kernel lets it cancel. A model's own offset may be a mask, which drowns the logits instead.
+            offset = others[0]
         else:
             verb = "rearranges the matmul's result" if is_view(node) else "makes its logits"
             raise Mismatch(f"{node.op} {verb}, and the kernel takes a matmul with at most a bias after it")
     if node is None:
         raise Mismatch("its logits come from outside its function, loop or checkpoint, and not from a matmul")
-    # The kernel lets an offset cancel. The model's own may be a mask, which drowns the logits instead.
-    if shift is not None and shift.origin is not node.origin:
-        raise Mismatch("add shifts whole rows of its logits, and the kernel takes only a bias for each class")
     return node, bias, offset
 
 

@@ -66,6 +66,11 @@ def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
     return visit(graph, switched_off), outcomes
 
 
+def adds_shared_part(node: Node) -> bool:
+    """Whether it gives a centred head's logits back what their classes share."""
+    return node.op == "add" and node.decision is not None and node.decision.reason == _DETAIL
+
+
 def _rounds(node: Node) -> bool:
     return is_product(node) and node.decision is not None and node.decision.operands[0] in HALF_TYPES
 
