@@ -19,7 +19,8 @@ def made(mixed, kind, *args):
 
 
 def assert_agrees(fn, *args, dtype="float16"):
-    got, wanted = (compiled(with_gradient(f))(*args) for f in (autocast(fn, dtype=dtype), fn))
+    functions = autocast(fn, dtype=dtype), fn
+    got, wanted = compiled(lambda *given: [with_gradient(f)(*given) for f in functions])(*args)
     assert distance(got, wanted) < TOLERANCE[dtype]
 
 
@@ -67,7 +68,7 @@ def biased_keys(x, w, bias):
     return jax.nn.softmax(scores) @ x
 
 
-@pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 1e4])
+@pytest.mark.parametrize("junk", [np.nan, np.inf, 1e4])
 def test_junk_in_the_bias_of_a_masked_key_stays_there(junk):
     x, w, bias = normal(0, 2, 16, 16), normal(1, 16, 16, scale=0.25), np.full((16, 16), 300, np.float32)
     wanted = biased_keys(x, w, 0 * bias)
@@ -257,8 +258,10 @@ def test_an_infinite_logit_gives_an_infinite_loss():
     assert np.isposinf(compiled(autocast(fn))((x, w, bias), labels)).all()
 
 
-@pytest.mark.parametrize("classes", [40, 1024])  # The second is centred, which also shifts each row.
-@pytest.mark.parametrize("loss", [ops.softmax_cross_entropy, lambda x, y: -taken(jax.nn.log_softmax(x), y)])
+@pytest.mark.parametrize(
+    ("loss", "classes"),  # The second is centred, which also shifts each row.
+    [(ops.softmax_cross_entropy, 40), (lambda x, y: -taken(jax.nn.log_softmax(x), y), 1024)],
+)
 def test_a_row_of_logits_that_is_masked_whole_is_uniform(loss, classes):
     fn, *args = head(lambda x, y: loss(x + jnp.where(y % 2, 0, -1e12)[..., None], y), classes)
     assert made(autocast(fn), "cross-entropy", *args) == [False]

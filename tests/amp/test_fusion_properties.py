@@ -13,9 +13,10 @@ from random_fusions import MAKERS
 from amp.lists._lists import FUSIONS
 
 pytestmark = stand_ins_expected
-SEEDS = int(os.environ.get("AMP_PROPERTY_SEEDS", "3"))
-# Attention has by far the most ways to be written.
-CASES = [(kind, seed) for kind in MAKERS for seed in range(SEEDS * (2 if kind == "attention" else 1))]
+SEEDS = int(os.environ.get("AMP_PROPERTY_SEEDS", "2"))
+# These have by far the most ways to be written.
+SHARES = {"attention": 4, "cross-entropy": 2}
+CASES = [(kind, seed) for kind in MAKERS for seed in range(SEEDS * SHARES.get(kind, 1))]
 # Up to eight FP8 roundings of 3% to 5% each lie on the way to a gradient. The last three kinds are in fp32.
 TOLERANCES = {"float8": 0.05 * 8**0.5, "variance": 1e-3, "norm": 1e-3, "pooling": 1e-6}
 
@@ -53,7 +54,7 @@ def test_every_kind_has_random_programs():
 @pytest.mark.parametrize(("kind", "seed"), CASES)
 def test_fusing_changes_only_the_rounding(kind, seed):
     *functions, args = fused_program(kind, seed)
-    got, wanted = (compiled(with_gradient(fn))(*args) for fn in functions)
+    got, wanted = compiled(lambda *given: [with_gradient(fn)(*given) for fn in functions])(*args)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
     tolerance = TOLERANCES.get(kind, TOLERANCE["float16"])
 

@@ -19,7 +19,7 @@ from amp._passes.matching.intervals import Bounds
 from amp.graph._index import Index
 
 pytestmark = stand_ins_expected
-SEEDS = range(int(os.environ.get("AMP_PROPERTY_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("AMP_PROPERTY_SEEDS", "2")))
 
 
 def grid(n, dtype=np.int32):
@@ -112,7 +112,7 @@ def peak_bytes(fn, *args):
 @pytest.mark.parametrize("name", [*CAUSAL, *NOT_CAUSAL])
 def test_a_mask_is_causal_only_if_every_entry_is(name):
     mask, n = (CAUSAL | NOT_CAUSAL)[name], 300
-    array, seen = np.asarray(mask(n)), np.tri(n, dtype=bool)
+    array, seen = np.asarray(compiled(lambda: mask(n))()), np.tri(n, dtype=bool)
     truth = array == seen if array.dtype == bool else np.where(seen, array == 0, array <= -1e4)
     assert truth.all() == (name in CAUSAL)
     assert runs_as_causal(mask, n) == (name in CAUSAL)

@@ -205,8 +205,8 @@ def _reshaped(
     def to_operand(box: Box) -> Box:
         spans: dict[int, Bounds] = {}
         for run in varying:
-            old = [order[i] for i in np.flatnonzero(old_runs == run)]
-            new = np.flatnonzero(new_runs == run)
+            old = [axis for axis, its_run in zip(order, old_runs, strict=True) if its_run == run]
+            new = [axis for axis, its_run in enumerate(new_runs) if its_run == run]
             flat = joined([box[axis] for axis in new], [after[axis] for axis in new])
             spans.update(zip(old, split(flat, [before[axis] for axis in old]), strict=True))
         return [spans.get(axis, START) for axis in range(len(before))]

@@ -111,7 +111,7 @@ def _bitwise(rule: Callable[[Bounds, Bounds], Bounds]) -> Callable[[Bounds, Boun
 
 
 def _select(which: Bounds, *cases: Bounds) -> Bounds:
-    low, high = np.inf, -np.inf
+    low, high = Bounds(np.inf, -np.inf)
     for i, case in enumerate(cases):
         possible = (which.low <= i) & (i <= which.high)
         low = np.minimum(low, np.where(possible, case.low, np.inf))
