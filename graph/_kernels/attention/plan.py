@@ -95,7 +95,8 @@ def masks(plan: Plan, operands: Sequence[Any]) -> tuple[Any, Any]:
             offset = offset * number
             continue
         if change is Change.DROP_FUTURE:
-            operand = jnp.tri(*plan.shape(plan.scores)[2:], dtype=bool)[None, None]
+            _, _, queries, keys = plan.shape(plan.scores)
+            operand = jnp.tri(queries, keys, dtype=bool)[None, None]
         else:
             operand = arranged(next(given), grouping, plan.scores, plan.sizes)
         if change in BIASES:
