@@ -3,7 +3,6 @@
 Each broadcast operand costs the backward pass a sum over the whole tensor. Two sums fit in one kernel.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,16 +12,8 @@ from .kernel import Kernel
 def normalised(x: Array, mean: Array, gain: Array, shift: Array) -> Array:
     """`(x - mean) * gain + shift`, arranged so that its gradient needs two sums over `x` and not three."""
     fixed = lax.stop_gradient(mean)
-    return (x - fixed) * gain + (shift - _zero_times(mean - fixed, gain))
-
-
-@jax.custom_jvp
-def _zero_times(zero: Array, factor: Array) -> Array:
-    """A product that is there for its derivative. Its value must not be NaN beside an infinity."""
-    return jnp.zeros_like(zero * factor)
-
-
-_zero_times.defjvp(lambda x, dx: (_zero_times(*x), dx[0] * x[1] + x[0] * dx[1]))
+    zero = (mean - fixed) * gain  # It is there for its derivative, and must not be NaN beside an infinity.
+    return (x - fixed) * gain + (shift - jnp.where(jnp.isnan(zero), 0, zero))
 
 
 def _forward(steps: tuple[str, ...], x: Array, mean: Array, *others: Array) -> list[Array]:
