@@ -66,6 +66,11 @@ def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
     return visit(graph, switched_off), outcomes
 
 
+def adds_shared_part(node: Node) -> bool:
+    """Whether it gives a centred head's logits back what their classes share."""
+    return node.op == "add" and node.decision is not None and node.decision.reason == _DETAIL
+
+
 def _rounds(node: Node) -> bool:
     return is_product(node) and node.decision is not None and node.decision.operands[0] in HALF_TYPES
 
@@ -114,8 +119,18 @@ def _centred(node: Node, side: int) -> tuple[Node, ...]:
 
 
 def _split(x: Array, weight: Array, *, classes: int, features: int, at: int) -> tuple[Array, Array]:
-    """Each feature's weight that is nearest to zero is shared, unless its weights differ in sign."""
-    fixed = lax.stop_gradient(weight)
-    shared = jnp.clip(0, fixed.min(classes, keepdims=True), fixed.max(classes, keepdims=True))
+    shared = shared_part(weight, (classes,))
     along_features = lax.expand_dims(shared.ravel(), [axis for axis in range(x.ndim) if axis != features])
     return weight - shared, jnp.expand_dims(jnp.sum(x * along_features, features), at)
+
+
+def shared_part(x: Array, axes: tuple[int, ...]) -> Array:
+    """The element along `axes` that is nearest to zero, or zero if they differ in sign.
+
+    Taking it off makes no element larger. A NaN or an infinity has no say, and so stays in its own place,
+    which the model may slice off or mask.
+    """
+    x = lax.stop_gradient(x)
+    low = jnp.min(x, axes, keepdims=True, where=jnp.isfinite(x), initial=jnp.inf)
+    high = jnp.max(x, axes, keepdims=True, where=jnp.isfinite(x), initial=-jnp.inf)
+    return jnp.where(low <= high, jnp.clip(0, low, high), 0)

@@ -14,10 +14,10 @@ from ..._varied import Function, gradients, of_varied, select
 from ..kernel import Call, Kernel
 from ..platforms import on_cuda
 from .formula import attend
-from .plan import Plan, arranged, masks
+from .plan import MASKS, Plan, arranged, masks
 
-# The lowest bias that cuDNN is given. It fits float16.
-_HIDDEN = -3e4
+# The lowest bias that cuDNN is given, by dtype. JAX itself gives it about these for a boolean mask.
+_HIDDEN = {"float16": -3e4, "bfloat16": -(2.0**41)}
 # An fp32 offset beyond this starts to round the scores that are added to it. cuDNN would not, so it would
 # differ from the original.
 _ABSORBING = 1e3
@@ -76,18 +76,28 @@ def _offset_and_peak(plan: Plan, operands: Sequence[Array]) -> tuple[Array, Arra
 
 
 def _is_moderate(plan: Plan, operands: Sequence[Array]) -> Array:
-    return jnp.all(jnp.abs(_offset_and_peak(plan, operands)[1]) < _ABSORBING)
+    """Whether cuDNN, given the offset as its bias, computes what the original does."""
+    offset, peak = _offset_and_peak(plan, operands)
+    moderate = jnp.all(jnp.abs(peak) < _ABSORBING)
+    if not any(edit.change in MASKS for edit in plan.edits):
+        return moderate
+    # A fill replaces a score, but cuDNN adds it. So the key must be finite, and no bias may lift the fill.
+    hidden = masks(plan, operands[3:])[0] | (offset < -2 * _ABSORBING)
+    return moderate & jnp.all(hidden) & jnp.all(jnp.isfinite(operands[1]))
 
 
 def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
     """The query, key and value, then a bias or a boolean mask if one is needed."""
     query, key, value = _arranged_data(plan, operands)
     queries, keys, extra = query.shape[1], key.shape[1], []
+    hidden = _HIDDEN[query.dtype.name]
     if plan.edits:
         # cuDNN mishandles rows whose offsets are all huge, so each row's peak is moved to zero.
         offset, peak = _offset_and_peak(plan, operands)
         if plan.biased:
-            extra = [jnp.maximum(offset - peak, _HIDDEN).astype(query.dtype)]
+            # A large score would leak through a mild fill that is only added to it.
+            keep = masks(plan, operands[3:])[0]
+            extra = [jnp.where(keep, jnp.maximum(offset - peak, hidden), hidden).astype(query.dtype)]
         else:
             # A row with nothing kept ignores its query: it is uniform, or NaN if the fill is infinite.
             by_query = peak.swapaxes(1, 2)
@@ -96,7 +106,7 @@ def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
     elif keys % 2 and not plan.causal:
         extra = [jnp.ones((1, 1, queries, keys), bool)]
     # JAX refuses the gradient of odd lengths. An added query sees every key, and an added key is hidden.
-    extra = [_even(_even(x, 2, x.dtype == bool), 3, 0 if x.dtype == bool else _HIDDEN) for x in extra]
+    extra = [_even(_even(x, 2, x.dtype == bool), 3, 0 if x.dtype == bool else hidden) for x in extra]
     return [*(_even(x, 1, 0) for x in (query, key, value)), *extra]
 
 
