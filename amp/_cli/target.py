@@ -33,7 +33,7 @@ def load(target: str, inputs: Sequence[str]) -> tuple[Any, tuple[Any, ...]]:
     if hasattr(fn, "lower") and isinstance(getattr(fn, "__wrapped__", None), Autocast):
         fn = fn.__wrapped__  # From outside its `jax.jit`, the graph is already rewritten.
     parameters = _parameters(fn)
-    unnamed, named = _sorted(given, parameters)
+    unnamed, named = _sorted(inputs, given, parameters)
     if example is not None and not unnamed:
         names = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
         named = dict(zip(names, example, strict=False)) | named
@@ -69,31 +69,33 @@ def _example(make: Any, target: str) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _sorted(
-    given: list[tuple[str | None, Any]], parameters: dict[str, Parameter]
+    texts: Sequence[str], given: list[tuple[str | None, Any]], parameters: dict[str, Parameter]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Unnamed inputs in order, and named ones. An unnamed .npz file may hold several of either."""
     unnamed: list[Any] = []
     named: dict[str, Any] = {}
-    for name, value in given:
+    for text, (name, value) in zip(texts, given, strict=True):
         if name is not None:
-            _put(named, name, value)
+            _put(named, name, value, text)
         elif isinstance(value, dict) and list(value) == [f"arr_{i}" for i in range(len(value))]:
             unnamed += value.values()
         elif isinstance(value, dict) and all(key.split("/")[0] in parameters for key in value):
             for key, array in value.items():
-                _put(named, key, array)
+                _put(named, key, array, text)
         else:
             unnamed.append(value)
     return unnamed, named
 
 
-def _put(tree: dict[str, Any], path: str, value: Any) -> None:
+def _put(tree: dict[str, Any], path: str, value: Any, text: str) -> None:
     """`params/dense/w` is an entry of nested dicts."""
     *parents, last = path.split("/")
     for part in parents:
         tree = tree.setdefault(part, {}) if isinstance(tree, dict) else tree
     if not isinstance(tree, dict) or last in tree:
-        raise mistake(f"The input {path!r} is given twice.", "give each argument once.")
+        raise mistake(
+            f"The input {path!r} is given twice, the second time by {text!r}.", "give each argument once."
+        )
     tree[last] = value
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .._passes.traits import is_product
+from .._passes.traits import is_product, is_selection
 from ..graph._index import Index
 from ..graph._ir import Graph, Node, is_inexact
 from ..graph._wiring import carries
@@ -23,7 +23,6 @@ from .stats import Trips, distance, trips_of
 # A count may change by this part of itself, or by this many trips, as a tolerance is met sooner or later.
 _MARGIN = 0.1
 _FEW_TRIPS = 2
-_SELECTIONS = frozenset({"argmax", "argmin", "top_k", "approx_top_k", "sort"})
 
 Status = Literal["ok", "differs", "endless", "sampled"]
 
@@ -106,7 +105,7 @@ def _is_choice(index: Index, node: Node, inside: set[Node]) -> bool:
     """A selection, or a comparison with a number that is drawn on each trip."""
     if not any(map(is_inexact, node.inputs)):
         return False
-    if node.op in _SELECTIONS:
+    if is_selection(node):
         return True
     if family_of(node.op) is not COMPARISONS:
         return False

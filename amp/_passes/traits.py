@@ -1,6 +1,6 @@
 """What kind of node this is, as every pass asks."""
 
-from ..graph._ir import CAST, Node
+from ..graph._ir import CAST, Node, is_inexact
 from ..graph._products import contraction
 from ..graph._recompute import CHEAP
 from ..lists import family_of
@@ -31,3 +31,10 @@ def is_light(node: Node) -> bool:
 def is_enterable(node: Node) -> bool:
     """Whether a pass may change its bodies. Those of a fusion or a derivative rule must stay as they are."""
     return bool(node.bodies) and node.derivative is None and node.fused is None
+
+
+def is_selection(node: Node) -> bool:
+    """Whether it picks among floats, as for a token. A sort without indices is a continuous function."""
+    if node.op == "sort":
+        return not all(map(is_inexact, node.outputs))
+    return node.op in ("argmax", "argmin", "top_k", "approx_top_k")

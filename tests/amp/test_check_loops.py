@@ -64,6 +64,13 @@ def test_a_loop_that_no_longer_converges_fails_though_its_result_is_close():
     assert_cured(report, layer, PARAMS, X)
 
 
+def test_a_sort_is_no_choice_that_excuses_a_loop():
+    def solve(w, x):
+        return iterate(lambda z: jnp.sort((z @ w + x).reshape(-1, 2)).reshape(x.shape), x)[0]
+
+    assert [loop.status for loop in amp.check(solve, PARAMS["loop"], X, **FORCED).loops] == ["differs"]
+
+
 def nested(w, x):
     return lax.while_loop(lambda s: s[1] < 2, lambda s: (settle(w, s[0])[0], s[1] + 1), (x, 0))[0]
 

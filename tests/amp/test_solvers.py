@@ -4,6 +4,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import lineax
+import optax
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
@@ -128,6 +129,8 @@ TESTS = {
     "inside a branch": lambda new, old: lax.cond(
         jnp.abs(new - old).max() > 1e-5, lambda: True, lambda: False
     ),
+    "a median": lambda new, old: jnp.median(jnp.abs(new - old)) > 1e-5,
+    "a running total": lambda new, old: jnp.abs(jnp.cumsum(new - old, 1)).max() > 1e-5,
     "any change": lambda new, old: (new != old).any(),
 }
 
@@ -137,6 +140,56 @@ def test_a_tolerance_is_found_however_it_is_spelled(name):
     mixed = amp.autocast(jax.vmap(lambda x: settle(lambda z: cell(PARAMS["inside"], x, z), x, TESTS[name])))
     assert set(products(mixed, X[None])) == {"float32"}
     assert "a loop runs it to a tolerance" in str(mixed.report(X[None]))
+
+
+KEEPS = {
+    "where": lambda done, z, step: jnp.where(done, z, step()),
+    "cond": lambda done, z, step: lax.cond(done, lambda: z, step),
+    "arithmetic": lambda done, z, step: z + (1 - done.astype(z.dtype)) * (step() - z),
+}
+
+
+@pytest.mark.parametrize("keep", KEEPS)
+@pytest.mark.parametrize("name", ["a relative norm", "allclose", "a count of rows", "a median"])
+def test_a_scan_that_stops_early_stays_fp32(name, keep):
+    def solve(w, x):
+        def advance(state, _):
+            z, done = state
+            new = KEEPS[keep](done, z, lambda: cell(w, x, z))
+            return (new, done | ~TESTS[name](new, z)), None
+
+        return lax.scan(advance, (x, jnp.array(False)), length=60)[0][0]
+
+    assert set(products(amp.autocast(solve), PARAMS["inside"], X)) == {"float32"}
+
+
+def carried_error(w, x):
+    def advance(state, _):
+        z, error = state
+        new, moves = cell(w, x, z), error > 1e-5 * jnp.linalg.norm(z)
+        return (jnp.where(moves, new, z), jnp.where(moves, jnp.linalg.norm(new - z), error)), None
+
+    return lax.scan(advance, (x, jnp.inf), length=60)[0]
+
+
+def adapted_step(w, x):
+    def advance(state, _):
+        z, step = state
+        first = cell(w, 0, z)
+        second = cell(w, 0, z + step * first)
+        error = step * jnp.linalg.norm(second - first)
+        return (z + step * (first + second) / 2, step * (1e-6 / error) ** 0.5), None
+
+    return lax.scan(advance, (x, 0.1), length=60)[0]
+
+
+def sorted_pairs(w, x):
+    return settle(lambda z: jnp.sort((z @ w + x).reshape(-1, 2)).reshape(x.shape), x)
+
+
+@pytest.mark.parametrize("solve", [carried_error, adapted_step, sorted_pairs])
+def test_other_loops_that_measure_an_error_stay_fp32(solve):
+    assert set(products(amp.autocast(solve), PARAMS["inside"], X)) == {"float32"}
 
 
 def test_a_layer_before_the_loop_is_rounded():
@@ -182,7 +235,53 @@ def until_it_diverges(w, x):
     return lax.while_loop(goes_on, lambda state: (cell(w, x, state[0]), state[1] + 1), (x, 0))
 
 
+def scanned(step):
+    return lambda w, x: lax.scan(
+        lambda state, _: (step(w, *state), None), (x, jnp.zeros((4, *x.shape))), length=4
+    )
+
+
+def block(w, h):
+    return h + jnp.tanh(h * lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-6) @ w)
+
+
+def rollout(w, x):
+    def advance(state, _):
+        position, done = state
+        position = jnp.where(done[:, None], position, block(w, position))
+        return (position, done | (jnp.abs(position[:, 0]) > 2.4)), None
+
+    return lax.scan(advance, (x, jnp.zeros(len(x), bool)), length=9)
+
+
+def training(optimizer):
+    def loss(w, x):
+        return jnp.mean(jnp.square(block(w, w[x.argmax(1)]) @ w.T - x))
+
+    def train(w, x):
+        def step(state, _):
+            w, kept, best, least = state
+            value, gradient = jax.value_and_grad(loss)(w, x)
+            updates, kept = optimizer.update(gradient, kept, w)
+            return (w + updates, kept, jnp.where(value < least, w, best), jnp.minimum(value, least)), None
+
+        return lax.scan(step, (w, optimizer.init(w), w, jnp.inf), length=4)
+
+    return train
+
+
+@pytest.mark.parametrize("optimizer", [optax.adamw, optax.lamb, optax.adafactor])
+def test_a_training_loop_stays_in_half(optimizer):
+    assert set(products(amp.autocast(training(optimizer(1e-3))), PARAMS["inside"], X)) == {"bfloat16"}
+
+
 OTHER_LOOPS = {
+    "norms beside a larger carry": scanned(lambda w, h, cache: (block(w, h), cache.at[0].set(h))),
+    "a gate that skips a block": scanned(lambda w, h, c: (jnp.where(h @ w[:, :1] > 0, block(w, h), h), c)),
+    "a rollout that freezes what has ended": rollout,
+    "jax.random.choice": generation(
+        lambda key, logits: jax.vmap(lambda p: jax.random.choice(key, 16, p=p))(jax.nn.softmax(logits))
+    ),
     "greedy generation": generation(lambda _, logits: logits.argmax(-1)),
     "nucleus sampling": generation(nucleus),
     "sampling by a running total": generation(inverse_transform),

@@ -137,13 +137,16 @@ def _visit(graph: Graph, provenances: Provenances, branches: Iterator[int]) -> N
 
 def _visit_bodies(node: Node, provenances: Provenances, branches: Iterator[int]) -> None:
     """A carry that starts as zeros or as an argument may become an activation, so a loop is read again."""
+    # In a training loop, the weights stay weights whatever the optimizer does to them.
+    trains = any(inner.origin.backward for body in node.bodies for inner in body.nodes)
+    kept = {old for _, old in carries(node) if trains and provenances[old].role is Role.WEIGHT}
     rising = True
     while rising:
         for body in node.bodies:
             _visit(body, provenances, branches)
         rising = False
         for new, old in carries(node):
-            if provenances[new].role > provenances[old].role:
+            if old not in kept and provenances[new].role > provenances[old].role:
                 provenances[old], rising = provenances[old]._replace(role=provenances[new].role), True
 
 

@@ -48,6 +48,8 @@ def role_after(node: Node, roles: Sequence[Role]) -> Role:
         for value, role in zip(node.inputs, roles, strict=True)
     ]
     highest = max(role for _, role in operands)
+    if node.origin.backward:
+        highest = min(highest, Role.UPDATE)
 
     if node.op in ("mul", "div") or (is_product(node) and is_short(node) and min(roles) <= Role.MASK):
         # Scaling leaves a matrix what it was: a weight over its spectral norm, a one-hot times a gate.

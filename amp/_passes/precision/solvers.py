@@ -6,20 +6,23 @@ from each test to all that it reads inside its loop. What comes before the loop 
 and may be rounded.
 """
 
+import functools
 from collections.abc import Hashable, Iterable, Iterator, Set
-from functools import cached_property
 
 from ...graph._index import Index
 from ...graph._ir import Constant, Node, Value, is_inexact
 from ...graph._wiring import carries
 from ...lists import family_of
-from ...lists._lists import COMPARISONS, LAYOUT, PARTS, RANDOM_NUMBERS, RANKINGS, SEARCH_ROUTINES
-from ..traits import is_product
+from ...lists._lists import ACTIVATIONS, COMPARISONS, LAYOUT, PARTS, RANDOM_NUMBERS, SEARCH_ROUTINES
+from ..traits import is_product, is_selection
+from .magnitudes import Form
 from .provenance import Provenances
 from .roles import Role, is_larger
 
 _ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
 _ROOTS = frozenset({"pow", "sqrt", "rsqrt", "cbrt"})
+# Whatever is compared with a smaller positive constant is held to a tolerance.
+_SURELY_A_TOLERANCE = 1e-2
 
 
 def find_solver_values(index: Index, provenances: Provenances) -> set[Value]:
@@ -38,6 +41,26 @@ def find_solver_values(index: Index, provenances: Provenances) -> set[Value]:
     return found | {node.outputs[0] for node, used in weights.items() if used & solved}
 
 
+def _moves(node: Node, _: Set[Value]) -> bool:
+    return family_of(node.op) is LAYOUT
+
+
+def _is_test(node: Node) -> bool:
+    return node.op in _ORDERINGS and is_inexact(node.inputs[0])
+
+
+def _is_change(difference: Node, old: Set[Value]) -> bool:
+    lhs, rhs = difference.inputs
+    return lhs.shape == rhs.shape and (lhs in old or rhs in old)
+
+
+def _measures(node: Node) -> bool:
+    """Whether it can be a step of a norm, which a layer is not."""
+    if is_product(node):
+        return not node.outputs[0].shape
+    return is_inexact(node.outputs[0]) and family_of(node.op) is not ACTIVATIONS
+
+
 class _Search:
     def __init__(self, index: Index, provenances: Provenances) -> None:
         self.index, self.provenances = index, provenances
@@ -46,7 +69,7 @@ class _Search:
         """The values of `loop` that decide when it stops, or how far it steps."""
         own = {value for node in inside for value in node.outputs}
         own.update(value for node in (loop, *inside) for body in node.bodies for value in body.inputs)
-        pending = [*self._acceptances(loop, inside), *self._step_sizes(loop)]
+        pending = [*self._early_stops(loop, inside, own), *self._step_sizes(loop)]
         pending += loop.bodies[0].outputs if loop.op == "while" else ()
         found: set[Value] = set()
         while pending:
@@ -64,66 +87,106 @@ class _Search:
 
     def _makes_a_choice(self, node: Node) -> bool:
         """Picking or sampling a token, and looking for a NaN, have no tolerance for noise to exceed."""
-        if family_of(node.op) is RANKINGS or node.op in ("argmax", "argmin", "is_finite"):
+        if is_selection(node) or node.op == "is_finite":
             return True
+        if not SEARCH_ROUTINES.isdisjoint(node.origin.within):
+            return not any(map(is_inexact, node.outputs))
         if family_of(node.op) is not COMPARISONS or not is_inexact(node.inputs[0]):
             return False
         if node.op not in _ORDERINGS:  # `x != x` and `x == inf` are such looks; `new != old` is a test.
             lhs, rhs = node.inputs
             return lhs is rhs or Role.FIXED in (self.provenances[lhs].role, self.provenances[rhs].role)
-        searches = not SEARCH_ROUTINES.isdisjoint(node.origin.within)
-        return searches or not self._samplers.isdisjoint(node.inputs)
+        return not self._samplers.isdisjoint(node.inputs)
 
-    @cached_property
+    @functools.cached_property
     def _samplers(self) -> set[Value]:
         """Random draws, and the running totals of probabilities that a draw is located in."""
-        nodes = (n for n in self.index.positions if n.op in RANDOM_NUMBERS.ops or n.op == "cumsum")
+
+        def results(ops: Set[str]) -> Iterator[Value]:
+            return (value for node in self.index.positions if node.op in ops for value in node.outputs)
 
         def adds_nothing(node: Node, found: Set[Value]) -> bool:
             return all(v in found or self.provenances[v].role is Role.FIXED for v in node.inputs)
 
-        return self.index.downstream((value for node in nodes for value in node.outputs), adds_nothing)
+        draws = self.index.downstream(results(RANDOM_NUMBERS.ops), adds_nothing)
+        return draws | self.index.downstream(results({"cumsum"}), _moves)
 
-    def _acceptances(self, loop: Node, inside: list[Node]) -> Iterator[Value]:
-        """Tests of a norm that keep the old state, which is how a loop of fixed length stops or retries."""
-        state = {value for _, value in carries(loop) if is_inexact(value)}
-        old = self.index.downstream(state, lambda node, _: family_of(node.op) is LAYOUT)
-        pending = [n.inputs[0] for n in inside if n.op in ("select_n", "cond") and old & {*n.inputs[1:]}]
-        seen: set[Value] = set()
-        while pending:
-            value = pending.pop()
-            if value in seen:
-                continue
-            seen.add(value)
-            test = self.index.producers.get(value)
-            if test is None or test.op not in _ORDERINGS or not is_inexact(test.inputs[0]):
-                pending += (cause for cause in self._causes(value) if not is_inexact(cause))
-            elif any(is_larger(part, value) for part in state) and not self._is_record(test, old):
-                yield value
+    def _early_stops(self, loop: Node, inside: list[Node], own: Set[Value]) -> Iterator[Value]:
+        """The tolerance tests with which a loop of fixed length stops, or retries a step.
 
-    def _is_record(self, test: Node, old: Set[Value]) -> bool:
-        """Whether it compares a result with the best one so far."""
-        computed = all(self.provenances[value].role > Role.WEIGHT for value in test.inputs)
-        return computed and not old.isdisjoint(test.inputs)
+        Such a test measures the change of the state, sets a carried flag, or keeps the old state. Layers are
+        full of other comparisons, so its form has to show too that it is about a tolerance.
+        """
+        pairs = list(carries(loop))
+        state = [value for _, value in pairs if is_inexact(value)]
+        old = self.index.downstream(state, _moves)
+        changes = (n.outputs[0] for n in inside if n.op == "sub" and _is_change(n, old))
+        of_change = self.index.downstream(changes, lambda node, _: node.outputs[0] in own and _measures(node))
+        carried = self.index.upstream((new for new, _ in pairs), lambda n: family_of(n.op).list == "clear")
+        choices = (n for n in inside if n.op in ("select_n", "cond") and not carried.isdisjoint(n.outputs))
+        flags = [new for new, _ in pairs if new.dtype == bool]
+        flags += (choice.inputs[0] for choice in choices if not old.isdisjoint(choice.inputs[1:]))
+
+        tests = {node for node in inside if _is_test(node) and not of_change.isdisjoint(node.inputs)}
+        tests.update(self._tests_behind(flags, state, own))
+        for test in tests:
+            lhs, rhs = test.inputs
+            # A result that is compared with the best one so far takes its place.
+            is_record = (lhs in old and rhs in carried) or (rhs in old and lhs in carried)
+            if not is_record and self._has_tolerance(test, own):
+                yield test.outputs[0]
+
+    def _tests_behind(self, flags: list[Value], state: list[Value], own: Set[Value]) -> Iterator[Node]:
+        """An elementwise choice is part of a formula, so a value on the way must be smaller than the state."""
+        pending, seen = [(flag, False) for flag in flags], set()
+        largest = functools.reduce(lambda a, b: b if is_larger(b, a) else a, state) if state else None
+        while pending and largest is not None:
+            value, reduced = pending.pop()
+            if value in own and (value, reduced) not in seen:
+                seen.add((value, reduced))
+                reduced = reduced or is_larger(largest, value)
+                node = self.index.producers.get(value)
+                if node is None or not _is_test(node):
+                    pending += ((cause, reduced) for cause in self._causes(value) if not is_inexact(cause))
+                elif reduced:
+                    yield node
+
+    def _has_tolerance(self, test: Node, own: Set[Value]) -> bool:
+        """Unlike a gate at zero, or a bound on a large value."""
+        limits = [self.provenances[v].numbers for v in test.inputs if self.provenances[v].role is Role.FIXED]
+        limit = next((float(numbers.max()) for numbers in limits if numbers is not None), None)
+        if limit is not None and limit <= _SURELY_A_TOLERANCE:
+            return limit > 0
+        parts = self.index.upstream(test.inputs, lambda node: node.outputs[0] in own and _measures(node))
+        is_norm = any(self.provenances[v].form is Form.SQUARE or self._op_of(v) == "abs" for v in parts)
+        # An error that is compared with 1 has been divided by its tolerance.
+        return is_norm and (limit is None or limit < 1 or (limit == 1 and "div" in map(self._op_of, parts)))
+
+    def _op_of(self, value: Value) -> str | None:
+        node = self.index.producers.get(value)
+        return node.op if node else None
 
     def _step_sizes(self, loop: Node) -> Iterator[Value]:
-        """Small carries that each trip multiplies by a root of something computed, such as its error."""
-        pairs = list(carries(loop))
-        for new, old in pairs:
-            if is_inexact(old) and any(is_larger(other, old) for _, other in pairs):
-                nodes = self._made_at_its_size(new)
-                scaled = any(n.op in ("mul", "div") and self._scales(n, old) for n in nodes)
-                if scaled and any(n.op in _ROOTS and self._is_computed(n.outputs[0]) for n in nodes):
+        """Carries of one number for each example, which every trip multiplies by a root of its error."""
+        for new, old in carries(loop):
+            if is_inexact(old) and sum(n != 1 for n in old.shape) <= 1:
+                views = self.index.downstream([old], _moves)
+                scalings = {n for v in views for n in self.index.readers[v] if self._scales(n, v)}
+                nodes = self._made_at_its_size(new) if scalings else set()
+                roots = (node.outputs[0] for node in nodes if node.op in _ROOTS)
+                if nodes & scalings and any(map(self._is_computed, roots)):
                     yield new
 
-    def _made_at_its_size(self, value: Value) -> list[Node]:
+    def _made_at_its_size(self, value: Value) -> set[Node]:
         def is_small(node: Node) -> bool:
             return not any(is_larger(operand, value) for operand in node.inputs)
 
-        return [*filter(None, map(self.index.producers.get, self.index.upstream([value], is_small)))]
+        return {*filter(None, map(self.index.producers.get, self.index.upstream([value], is_small)))}
 
     def _scales(self, node: Node, old: Value) -> bool:
-        return old in node.inputs and any(v is not old and self._is_computed(v) for v in node.inputs)
+        """A norm scales its input too, but by a factor of another shape."""
+        factors = (value for value in node.inputs if value is not old and value.shape == old.shape)
+        return node.op in ("mul", "div") and any(map(self._is_computed, factors))
 
     def _is_computed(self, value: Value) -> bool:
         return self.provenances[value].role > Role.WEIGHT
