@@ -19,3 +19,10 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_t
 # one device and four. See the limits in docs/autocast.md.
 if jax.__version_info__[:2] == (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_experimental_ynn_fusion_type="
+
+# On a CPU, the tests' small programs take far longer to optimise than to run.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+if jax.default_backend() == "cpu":
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -8,19 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from amp.graph._compat import platform
-
 TOLERANCE = {"float16": 5e-3, "bfloat16": 3e-2}
 
 
 def compiled(fn: Callable[..., Any]) -> Any:
-    """`jax.jit`, without skipping roundings (which hides their damage) or spending long on tiny kernels."""
-    options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if platform() == "cpu":
-        options["xla_backend_optimization_level"] = 0
-        if jax.__version_info__ < (0, 11):
-            options["xla_cpu_use_fusion_emitters"] = False
-    return jax.jit(fn, compiler_options=options)
+    """`jax.jit`, without skipping roundings, which would hide their damage."""
+    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
 
 
 def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:

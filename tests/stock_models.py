@@ -54,15 +54,6 @@ def stock_model(framework: str, kind: str) -> StockModel:
     return StockModel(loss, params, state, (x, y))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles() -> Iterator[None]:
-    """Import this into tests whose programs take far longer to optimise than to run."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def _data(kind: str) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     if kind == "cnn":

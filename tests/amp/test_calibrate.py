@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from expect import explained
 from faulty import normal, rms_norm, weight
-from stock_models import quick_compiles  # noqa: F401
 
 import amp
 

@@ -10,7 +10,6 @@ import pytest
 from expect import explained
 from faulty import normal, rms_norm, weight
 from jax import lax
-from stock_models import quick_compiles  # noqa: F401
 
 import amp
 from amp.graph import layers, ops

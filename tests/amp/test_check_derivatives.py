@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from faulty import normal, rms_norm, weight
 from mixed import compiled, distance, products
-from stock_models import quick_compiles  # noqa: F401
 
 import amp
 

@@ -10,7 +10,6 @@ import pytest
 from faulty import normal, weight
 from jax import lax
 from jax.experimental.ode import odeint
-from stock_models import quick_compiles  # noqa: F401
 
 import amp
 

@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 from faulty import normal, weight
-from stock_models import quick_compiles  # noqa: F401
 
 import amp
 from amp._cli import main

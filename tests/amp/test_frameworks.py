@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from stock_models import product_dtypes, quick_compiles  # noqa: F401
+from stock_models import product_dtypes
 
 import amp
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from stock_models import import_nnx, product_dtypes, quick_compiles  # noqa: F401
+from stock_models import import_nnx, product_dtypes
 
 import amp
 

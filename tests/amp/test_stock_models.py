@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from stock_models import FRAMEWORKS, KINDS, product_dtypes, quick_compiles, stock_model  # noqa: F401
+from stock_models import FRAMEWORKS, KINDS, product_dtypes, stock_model
 
 import amp
 

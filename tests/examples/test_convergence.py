@@ -5,13 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from unoptimised import unoptimised
 
 import amp
 from examples import convergence
 
 
-@unoptimised()
 def test_runs_follow_fp32_and_are_not_repeated(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
     tiny = ["--tiny", "--out", str(tmp_path)]
     records = convergence.main([*tiny, "--runs", "fp32", "fp16-O2", "fp8"])

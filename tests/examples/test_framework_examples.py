@@ -2,7 +2,7 @@ import importlib
 import re
 
 import pytest
-from stock_models import import_nnx, quick_compiles  # noqa: F401
+from stock_models import import_nnx
 
 
 @pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "haiku"])

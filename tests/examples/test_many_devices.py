@@ -1,11 +1,9 @@
 import jax
 import pytest
-from unoptimised import unoptimised
 
 from examples import many_devices
 
 
-@unoptimised()
 def test_split_weights_train_alike_in_less_memory(capsys: pytest.CaptureFixture[str]) -> None:
     results = many_devices.main(["--steps", "10", "--layouts", "full", "tensor"])
     full, tensor = results["full"], results["tensor"]

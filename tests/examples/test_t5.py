@@ -3,7 +3,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from stock_models import quick_compiles  # noqa: F401
 
 import amp
 from examples import t5

@@ -137,7 +137,7 @@ class _Search:
                 yield test.outputs[0]
 
     def _tests_behind(self, flags: list[Value], state: list[Value], own: Set[Value]) -> Iterator[Node]:
-        """An elementwise choice is part of a formula, so a value on the way must be smaller than the state."""
+        """An elementwise choice is part of a formula, so a value on the way must be smaller than a carry."""
         pending, seen = [(flag, False) for flag in flags], set()
         largest = functools.reduce(lambda a, b: b if is_larger(b, a) else a, state) if state else None
         while pending and largest is not None:
