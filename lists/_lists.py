@@ -160,7 +160,8 @@ FAMILIES: tuple[Family, ...] = (
         """debug_callback debug_print io_callback pure_callback ffi_call pallas_call check inspect_sharding
         get swap addupdate new_ref empty_ref free_ref freeze accum_grad_in_ref run_state dce_sink device_put
         optimization_barrier layout_constraint relayout with_memory_space_constraint pin unpin tie stage
-        new_box box_get box_set new_log log_extend log_read""",
+        new_box box_get box_set new_log log_extend log_read dynamic_update_slice_async_start
+        dynamic_update_slice_async_done""",
         pinned=True,
     ),
     _family(
@@ -179,7 +180,11 @@ FAMILIES: tuple[Family, ...] = (
         """dot_product_attention_fwd dot_product_attention_fwd_wrapper dot_product_attention_bwd
         dot_product_attention_bwd_wrapper dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
         dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper scaled_dot scaled_matmul
-        scaled_matmul_wrapper get_global masked_load masked_swap reciprocal run_scoped""",
+        scaled_matmul_wrapper get_global masked_load masked_swap reciprocal run_scoped dot_general_ext
+        thunky.all_gather thunky.all_reduce thunky.all_to_all thunky.async_done thunky.async_start
+        thunky.call_jax thunky.call_thunky_nested thunky.collective_group thunky.collective_permute
+        thunky.cond thunky.copy thunky.custom_call thunky.inline_constant thunky.memset thunky.memzero
+        thunky.ptx_kernel thunky.reduce_scatter thunky.while""",
         pinned=True,
     ),
     ARITHMETIC := _family(
