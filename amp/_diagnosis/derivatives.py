@@ -1,7 +1,6 @@
 """The rules of custom derivatives, which the graph does not hold until JAX asks for them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -74,16 +73,11 @@ def _shape_of(product: Node) -> Any:
 
 def _made_from(graph: Graph, seeds: Sequence[Value]) -> frozenset[Value]:
     """Through floats only: a step count that depends on a cotangent does not grow with it."""
-    index, children = Index(graph), defaultdict(list)
-    for value in filter(is_inexact, {*index.producers, *index.crossings}):
-        for parent in index.parents(value):
-            children[parent].append(value)
-    found, pending = set(), list(seeds)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += children[value]
-    return frozenset(found)
+
+    def reads_a_float(node: Node, found: Set[Value]) -> bool:
+        return any(is_inexact(value) and value in found for value in node.inputs)
+
+    return frozenset(filter(is_inexact, Index(graph).downstream(seeds, reads_a_float)))
 
 
 def inside_custom_functions(graph: Graph) -> dict[Node, bool]:

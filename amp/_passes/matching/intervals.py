@@ -42,7 +42,7 @@ def apply(op: str, dtype: Any, *operands: Bounds) -> Bounds:
 
 def converted(x: Bounds, dtype: Any) -> Bounds:
     if dtype == np.bool_:
-        return _truth((x.low > 0) | (x.high < 0), (x.low == 0) & (x.high == 0))
+        return _truth(_lacks_zero(x), (x.low == 0) & (x.high == 0))
     if jnp.issubdtype(dtype, jnp.floating):
         with np.errstate(all="ignore"):
             return _span(*(np.asarray(end).astype(dtype).astype(np.float64) for end in x))

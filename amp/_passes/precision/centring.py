@@ -8,6 +8,7 @@ It is the last precision rule, so that the others see the weight as it was writt
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -31,11 +32,12 @@ from .rules import as_traced
 
 _FEWEST_CLASSES = 1024
 _DETAIL = "what the head's weights share among the classes stays in fp32"
+_IN_A_RULE = "it is inside a function with a custom derivative rule"
 
 
 def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
     """A head is a half product with many classes that no other half product depends on, in any body."""
-    rounding = [node for node in graph.walk() if _rounds(node)]
+    rounding = [node for node in graph.walk() if rounds(node)]
     sides = {node: _weight_side(node, job.provenances) for node in rounding}
     if all(side is None for side in sides.values()):
         return graph, []
@@ -47,7 +49,8 @@ def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
         for node in body.nodes:
             side = sides.get(node)
             if node.bodies and node.fused is None:
-                nodes.append(replace(node, bodies=bodies_of(node, refusal)))
+                inside = refusal if is_enterable(node) else _IN_A_RULE
+                nodes.append(with_bodies(node, functools.partial(visit, refusal=inside)))
             elif side is None or node.outputs[0] in followed or Ask.LEAVE in job.overrides.asks(node):
                 nodes.append(node)
             else:
@@ -55,15 +58,16 @@ def centre_heads(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
                 nodes += (node,) if refusal else _centred(node, side)
         return replace(body, nodes=tuple(nodes))
 
-    def bodies_of(node: Node, refusal: str | None) -> tuple[Graph, ...]:
-        if node.op == "shard_map":
-            with node.origin.entered():
-                return (_compat.within_shard_map(node.attrs, lambda: visit(node.bodies[0], refusal)),)
-        inside = refusal if is_enterable(node) else "it is inside a function with a custom derivative rule"
-        return tuple(visit(body, inside) for body in node.bodies)
-
     switched_off = f"unfused={CENTRING!r} switches it off" if CENTRING in job.policy.unfused else None
     return visit(graph, switched_off), outcomes
+
+
+def with_bodies(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
+    """What `rewrite` traces into a `shard_map` needs that map's mesh around it."""
+    if node.op != "shard_map":
+        return replace(node, bodies=tuple(map(rewrite, node.bodies)))
+    with node.origin.entered():
+        return replace(node, bodies=(_compat.within_shard_map(node.attrs, lambda: rewrite(node.bodies[0])),))
 
 
 def adds_shared_part(node: Node) -> bool:
@@ -71,7 +75,7 @@ def adds_shared_part(node: Node) -> bool:
     return node.op == "add" and node.decision is not None and node.decision.reason == _DETAIL
 
 
-def _rounds(node: Node) -> bool:
+def rounds(node: Node) -> bool:
     return is_product(node) and node.decision is not None and node.decision.operands[0] in HALF_TYPES
 
 

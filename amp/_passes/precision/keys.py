@@ -12,10 +12,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from ...graph import _compat
 from ...graph._builder import GraphBuilder
 from ...graph._import import record
-from ...graph._ir import FLOAT32, HALF_TYPES, Graph, Node, Value
+from ...graph._ir import FLOAT32, Graph, Node, Value
 from ...graph._products import dot_dimensions
 from ...lists import family_of
 from ...lists._lists import CENTRING, LAYOUT
@@ -23,8 +22,8 @@ from ..job import Job
 from ..matching.axes import finest, fresh
 from ..matching.pattern import Context, Mismatch
 from ..matching.softmax import Meaning, Part, follow
-from ..traits import is_enterable, is_product
-from .centring import shared_part
+from ..traits import is_enterable
+from .centring import rounds, shared_part, with_bodies
 from .overrides import Ask
 from .provenance import Provenances
 from .roles import Role, is_larger
@@ -44,23 +43,16 @@ def centre_keys(graph: Graph, job: Job) -> Graph:
         nodes: list[Node] = []
         for node in body.nodes:
             if is_enterable(node):
-                nodes.append(replace(node, bodies=bodies_of(node)))
+                nodes.append(with_bodies(node, visit))
             else:
                 nodes += _centred(node, context, job) or (node,)
         return replace(body, nodes=tuple(nodes))
-
-    def bodies_of(node: Node) -> tuple[Graph, ...]:
-        if node.op != "shard_map":
-            return tuple(map(visit, node.bodies))
-        with node.origin.entered():
-            return (_compat.within_shard_map(node.attrs, lambda: visit(node.bodies[0])),)
 
     return visit(graph)
 
 
 def _centred(node: Node, context: Context, job: Job) -> tuple[Node, ...] | None:
-    rounds = is_product(node) and node.decision is not None and node.decision.operands[0] in HALF_TYPES
-    if not rounds or Ask.LEAVE in job.overrides.asks(node):
+    if not rounds(node) or Ask.LEAVE in job.overrides.asks(node):
         return None
     paths = [_path_from_bias(value, context, job.provenances) for value in node.inputs[:2]]
     found = _key_axes(node, context) if any(paths) else None

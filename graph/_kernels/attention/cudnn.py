@@ -69,20 +69,20 @@ def _by_formula(plan: Plan, *operands: Array) -> Array:
     )
 
 
-def _offset_and_peak(plan: Plan, operands: Sequence[Array]) -> tuple[Array, Array]:
-    offset = masks(plan, operands[3:])[1]
+def _masks_and_peak(plan: Plan, operands: Sequence[Array]) -> tuple[Array, Array, Array]:
+    keep, offset = masks(plan, operands[3:])
     offset = jnp.broadcast_to(offset, (*offset.shape[:2], *plan.shape(plan.scores)[2:]))
-    return offset, lax.stop_gradient(offset.max(-1, keepdims=True))
+    return keep, offset, lax.stop_gradient(offset.max(-1, keepdims=True))
 
 
 def _is_moderate(plan: Plan, operands: Sequence[Array]) -> Array:
     """Whether cuDNN, given the offset as its bias, computes what the original does."""
-    offset, peak = _offset_and_peak(plan, operands)
+    keep, offset, peak = _masks_and_peak(plan, operands)
     moderate = jnp.all(jnp.abs(peak) < _ABSORBING)
     if not any(edit.change in MASKS for edit in plan.edits):
         return moderate
     # A fill replaces a score, but cuDNN adds it. So the key must be finite, and no bias may lift the fill.
-    hidden = masks(plan, operands[3:])[0] | (offset < -2 * _ABSORBING)
+    hidden = keep | (offset < -2 * _ABSORBING)
     return moderate & jnp.all(hidden) & jnp.all(jnp.isfinite(operands[1]))
 
 
@@ -93,10 +93,9 @@ def _cudnn_operands(plan: Plan, *operands: Array) -> list[Array]:
     hidden = _HIDDEN[query.dtype.name]
     if plan.edits:
         # cuDNN mishandles rows whose offsets are all huge, so each row's peak is moved to zero.
-        offset, peak = _offset_and_peak(plan, operands)
+        keep, offset, peak = _masks_and_peak(plan, operands)
         if plan.biased:
             # A large score would leak through a mild fill that is only added to it.
-            keep = masks(plan, operands[3:])[0]
             extra = [jnp.where(keep, jnp.maximum(offset - peak, hidden), hidden).astype(query.dtype)]
         else:
             # A row with nothing kept ignores its query: it is uniform, or NaN if the fill is infinite.
