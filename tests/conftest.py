@@ -3,6 +3,7 @@
 import os
 
 import jax
+import pytest
 
 # Every pass is verified, in the processes that tests start too.
 os.environ["AMPGRAPH_VERIFY"] = "1"
@@ -26,3 +27,10 @@ if jax.__version_info__ < (0, 11):
 if jax.default_backend() == "cpu":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def true_fp32():
+    """On a GPU, an "fp32" product has the ten mantissa bits of float16, and is no reference."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

@@ -8,12 +8,7 @@ from faulty import normal, rms_norm, weight
 
 import amp
 
-
-@pytest.fixture(autouse=True)
-def true_fp32():
-    """A GPU's fp32 products are TF32, which cures no cancellation."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 def error_of(fn, policy, args):

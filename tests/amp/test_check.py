@@ -17,11 +17,7 @@ from amp.graph import layers, ops
 X, W, HEAD = normal(0, 24, 16, scale=300), weight(1, 16, 16, gain=300), weight(2, 16, 8)
 
 
-@pytest.fixture(autouse=True)
-def true_fp32():
-    """These tests compare with exact numbers, and a GPU's fp32 products are TF32."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 def check(case, **options):

@@ -17,10 +17,7 @@ ARGS = (PARAMS, normal(2, 128, 32), np.arange(128) * 3, np.array(65536, "f"))
 FORCED = {"dtype": "float16", "allow": ["dot_general"]}
 
 
-@pytest.fixture(autouse=True)
-def true_fp32():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 def loss_and_slope(head, h, labels, count):

@@ -19,10 +19,7 @@ FORCED = {"dtype": "bfloat16", "allow": ["dot_general"]}
 MOST = 60
 
 
-@pytest.fixture(autouse=True)
-def true_fp32():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 def iterate(step, start, most=MOST, tolerance=1e-5):

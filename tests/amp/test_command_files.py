@@ -100,3 +100,9 @@ def test_damage_to_any_byte_of_an_archive_is_harmless_or_names_the_file():
         else:
             assert same_bits(got, {"x": X}), at
     assert refused > len(whole) / 2
+
+
+def test_keys_that_clash_name_their_file():
+    np.savez("clash.npz", **{"x": X, "x/b": X})
+    code, _, said = attempt("dump m.py:f --input clash.npz")
+    assert code and "'x/b' is given twice" in said and "clash.npz" in said

@@ -20,11 +20,7 @@ BOTH, RANGE, DIGITS = ("float16", "bfloat16"), ("float16",), ("bfloat16",)
 HAZARDS = []
 
 
-@pytest.fixture(autouse=True)
-def true_fp32():
-    """On a GPU, an "fp32" product has the ten mantissa bits of float16, and is no reference."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 def hazard(dtypes):

@@ -45,10 +45,7 @@ FORMS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def true_fp32():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -16,10 +16,7 @@ PARAMS = {name: normal(i, 16, 16, scale=0.15) for i, name in enumerate(("before"
 X = normal(3, 8, 16)
 
 
-@pytest.fixture(autouse=True)
-def true_fp32():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("true_fp32")
 
 
 def settle(step, start, unsettled=lambda new, old: jnp.abs(new - old).max() > 1e-5):
