@@ -51,7 +51,8 @@ def _kernel_name(name: str) -> str:
 
 def _origins(hlo: str) -> dict[str, str]:
     """A generated kernel is named after its instruction, which names the op that it came from."""
-    found = re.findall(r'%(\S+) = [^\n]*?op_name="([^"]*)"', hlo)
+    # Anchored, as a Mosaic kernel's line holds megabytes of code, where a search would start again and again.
+    found = re.findall(r'^ *(?:ROOT )?%(\S+) = [^\n]*?op_name="([^"]*)"', hlo, re.MULTILINE)
     return {_kernel_name(instruction): origin for instruction, origin in found}
 
 
