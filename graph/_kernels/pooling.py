@@ -1,9 +1,8 @@
 """Max pooling whose gradient is elementwise. XLA's own is a scatter, with an index array for each axis."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,8 +12,9 @@ from jax import Array, lax
 
 from .._device import Device
 from .kernel import Call, Kernel
+from .terms import INT
 
-# The gradient has a term for each element of the window.
+# The search has a step for each element of the window.
 _MOST_TAPS = 16
 
 Ints = tuple[int, ...]
@@ -25,6 +25,16 @@ class Pool(NamedTuple):
     window: Ints
     strides: Ints
     padding: Padding
+
+    @property
+    def reach(self) -> Ints:
+        """How many strides it takes to cover the window."""
+        return tuple(-(-size // step) for size, step in zip(self.window, self.strides, strict=True))
+
+    @property
+    def span(self) -> Ints:
+        """The window, rounded up to whole strides."""
+        return tuple(n * step for n, step in zip(self.reach, self.strides, strict=True))
 
 
 def max_pool(x: Array, *, window: Ints, strides: Ints, padding: Padding) -> Array:
@@ -48,21 +58,63 @@ _max_pool = jax.custom_jvp(_maximum, nondiff_argnums=(1, 2, 3))
 def _(
     window: Ints, strides: Ints, padding: Padding, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    def taps(x: Array, fill: float) -> Iterator[Array]:
-        padded = lax.pad(x, np.array(fill, x.dtype), [(*sides, 0) for sides in padding])
-        for start in itertools.product(*map(range, window)):
-            limit = [n - size + 1 + i for n, size, i in zip(padded.shape, window, start, strict=True)]
-            yield lax.slice(padded, start, limit, strides)
-
-    best, *others = taps(primals[0], -np.inf)
-    winner = jnp.zeros_like(best, np.int8)
-    for i, tap in enumerate(others, 1):
-        # `maximum` would share a second derivative among ties.
-        winner, best = jnp.where(tap > best, i, winner), jnp.where((tap > best) | jnp.isnan(tap), tap, best)
+    pool = Pool(window, strides, padding)
     # The barrier makes XLA keep the winners, one byte each, and not search for them again.
-    best, winner = lax.optimization_barrier((best, winner))
-    terms = (jnp.where(winner == i, tap, 0) for i, tap in enumerate(taps(tangents[0], 0)))
-    return best, functools.reduce(jnp.add, terms)
+    best, winners = lax.optimization_barrier(_search(pool, *primals))
+    return best, _at_winners(pool, winners, *tangents)
+
+
+def _search(pool: Pool, x: Array) -> tuple[Array, Array]:
+    """Each window's maximum, and the number of its place in the window's `span`."""
+    padded = lax.pad(x, np.array(-np.inf, x.dtype), [(*sides, 0) for sides in pool.padding])
+    limits, places = np.subtract(padded.shape, pool.window) + 1, list(np.ndindex(pool.window))
+    best, *others = (lax.slice(padded, place, (limits + place).tolist(), pool.strides) for place in places)
+    winners = jnp.zeros_like(best, np.int8 if math.prod(pool.span) <= 2**7 else INT)
+    for place, tap in zip(places[1:], others, strict=True):
+        winners = jnp.where(tap > best, int(np.ravel_multi_index(place, pool.span)), winners)
+        # `maximum` would share a second derivative among ties.
+        best = jnp.where((tap > best) | jnp.isnan(tap), tap, best)
+    return best, winners
+
+
+def _at_winners(pool: Pool, winners: Array, x: Array) -> Array:
+    """The element of each window that won. It is written for the sake of its transpose, the gradient.
+
+    The array is cut into cells of one stride. A cell lies in a few windows, so an element's gradient has
+    that many terms: 4 for a window of 3 x 3 and a stride of 2, where a term for each tap would make 9.
+    """
+    margins = [n - 1 for n in pool.reach]
+    counts = [n + margin for n, margin in zip(winners.shape, margins, strict=True)]
+    cells, inside = _cells(pool, x, counts)
+    # The number of each element's place in a span that starts with its cell.
+    weights = [math.prod(pool.span[axis + 1 :]) for axis in range(x.ndim)]
+    places = sum(lax.broadcasted_iota(INT, cells.shape, at) * weights[axis] for axis, at in inside.items())
+    # XLA reads a padded array an element at a time, and one that is stored with its margins in vectors.
+    stored = lax.optimization_barrier if any(margins) else lambda array: array
+    framed = stored(jnp.pad(winners, [(margin, margin) for margin in margins], constant_values=-1))
+
+    def term(back: Ints) -> Array:
+        """For the window that starts so many cells `back` from each cell."""
+        starts = np.subtract(margins, back)
+        own = lax.slice(framed, starts.tolist(), (starts + counts).tolist()).astype(INT)
+        own -= int(np.dot(np.multiply(back, pool.strides), weights))
+        won = jnp.where(jnp.expand_dims(own, [*inside.values()]) == places, cells, 0)
+        return jnp.pad(won.sum([*inside.values()], x.dtype), [*zip(starts.tolist(), back, strict=True)])
+
+    total = stored(functools.reduce(jnp.add, map(term, np.ndindex(pool.reach))))
+    return lax.slice(total, margins, counts)
+
+
+def _cells(pool: Pool, x: Array, counts: Sequence[int]) -> tuple[Array, dict[int, int]]:
+    """So many along each axis. A strided axis is followed by a new one, whose position is also given."""
+    widths, shape, inside = [], list[int](), {}
+    for axis, (count, step, (low, _)) in enumerate(zip(counts, pool.strides, pool.padding, strict=True)):
+        widths.append((low, count * step - low - x.shape[axis], 0))
+        shape.append(count)
+        if step > 1:
+            inside[axis] = len(shape)
+            shape.append(step)
+    return lax.pad(x, np.zeros((), x.dtype), widths).reshape(shape), inside
 
 
 def _forward(pool: Pool, x: Array) -> list[Array]:

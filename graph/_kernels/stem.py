@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._device import Device
+from .._recompute import recomputing
 from .convolution import Convolution, unordered, window_text
 from .kernel import Call, Kernel
 
@@ -29,18 +30,22 @@ def _forward(convolution: Convolution, x: Array, weight: Array) -> list[Array]:
     zeros, cells = -channels % (_WORD // np.gcd(_WORD, stride)), count + copies - 1
     padding = [(0, 0), convolution.padding[0], (before, cells * stride - before - width), (0, zeros)]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(*sides, 0) for sides in padding])
-    x = x.reshape(*x.shape[:2], cells, -1)
-    rows = jnp.concatenate([x[:, :, i : i + count] for i in range(copies)], -1)
-    # The last cell may reach beyond the window. A weight of zero would not hide a NaN there.
-    rows = jnp.where(np.arange(rows.shape[-1]) < window * (channels + zeros), rows, 0)
     weight = jnp.pad(weight, [(0, 0), (0, copies * stride - window), (0, zeros), (0, 0)])
-    result = lax.conv_general_dilated(
-        rows,
-        weight.reshape(len(weight), 1, rows.shape[-1], -1),
-        (convolution.strides[0], 1),
-        "VALID",
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    )
+
+    def convolved(x: Array, weight: Array) -> Array:
+        rows = jnp.concatenate([x[:, :, i : i + count] for i in range(copies)], -1)
+        # The last cell may reach beyond the window. A weight of zero would not hide a NaN there.
+        rows = jnp.where(np.arange(rows.shape[-1]) < window * (channels + zeros), rows, 0)
+        return lax.conv_general_dilated(
+            rows,
+            weight.reshape(len(weight), 1, rows.shape[-1], -1),
+            (convolution.strides[0], 1),
+            "VALID",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
+
+    # The copies are made again for the weight's gradient, or they would stay through the whole step.
+    result = recomputing(convolved, barrier=True)(x.reshape(*x.shape[:2], cells, -1), weight)
     return [unordered(result, convolution.result_order)]
 
 

@@ -246,3 +246,23 @@ def test_a_pools_second_derivative_follows_the_winner_of_a_tie():
     fn, x = TABLES["pooling"].spellings["3 x 3"]
     assert_agrees(with_gradient, autocast(fn, dtype="float16"), gathered, x)
     assert_agrees(second_order, autocast(fn, dtype="float16"), gathered, x)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((1, 3, 3), (1, 1, 1), "SAME"),
+        ((1, 2, 3), (1, 3, 2), "VALID"),
+        ((1, 4, 4), (1, 3, 1), [(0, 0), (3, 1), (0, 2)]),
+        ((2, 2, 3), (1, 2, 2), "SAME"),
+        ((1, 2, 2), (1, 13, 11), "VALID"),
+    ],
+)
+def test_a_pools_gradient_is_jaxs_for_any_window_and_stride(window, strides, padding):
+    def fn(x):
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, strides, padding)
+
+    x = np.round(2 * normal(0, 3, 17, 14))
+    assert fused_nodes(autocast(fn), "pooling", x)
+    got, wanted = compiled(lambda x: [with_gradient(f)(x) for f in (autocast(fn), fn)])(x)
+    assert distance(got, wanted) < 1e-6
