@@ -1,4 +1,4 @@
-"""A matmul with E4M3 operands and an E5M2 gradient. Each tensor is scaled by its own largest value."""
+"""A matmul with E4M3 operands and an E5M2 gradient. Each tensor's largest value sets its scale."""
 
 import functools
 from collections.abc import Sequence
@@ -32,9 +32,15 @@ def _quantised(x: Array, dtype: Any, *, is_weight: bool = False) -> Quantised:
     # fp32 for that, and skip its rounding to bf16.
     if not is_weight:
         x, peak = lax.optimization_barrier((x, peak))
-    peak = jnp.maximum(peak.astype(jnp.float32), _SMALLEST_PEAK)
+    scale = _power_of_two(jnp.maximum(peak.astype(jnp.float32), _SMALLEST_PEAK) / largest)
     # The products need it in two layouts, and transposing it is faster than quantising while transposing.
-    return lax.optimization_barrier((x.astype(jnp.float32) * (largest / peak)).astype(dtype)), peak / largest
+    return lax.optimization_barrier((x.astype(jnp.float32) * (1 / scale)).astype(dtype)), scale
+
+
+def _power_of_two(x: Array) -> Array:
+    """The least that is not below `x`. It scales without rounding, in bf16 too."""
+    fraction, exponent = jnp.frexp(x)
+    return jnp.where(jnp.isfinite(x) & (fraction > 0.5), jnp.ldexp(jnp.ones_like(x), exponent), x)
 
 
 def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
@@ -45,7 +51,8 @@ def _dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
     # tuning. It must be of the FP8 values themselves, so the scales come after. bf16 has the range for that.
     cublas, plain = (functools.partial(by, how) for how in (lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, None))
     (product,) = on_cuda(cublas, plain, a[0], b[0]) if default_device().has_float8 else plain(a[0], b[0])
-    return (product.astype(jnp.float32) * (a[1] * b[1])).astype(jnp.bfloat16)
+    # XLA hands cuBLAS a factor only if it has the product's dtype. Any other takes a pass over memory.
+    return product * (a[1] * b[1]).astype(jnp.bfloat16)
 
 
 def _forward(settings: Float8, *operands: Array) -> list[Array]:

@@ -69,14 +69,13 @@ def test_the_default_sizes(sizes, options, phrase):
 
 def rounded(x, dtype):
     x = x.astype(ml_dtypes.bfloat16).astype(np.float32)
-    scale = np.float32(ml_dtypes.finfo(dtype).max) / np.abs(x).max()
+    scale = 2 ** np.floor(np.log2(np.float32(ml_dtypes.finfo(dtype).max) / np.abs(x).max()))
     return (x * scale).astype(dtype).astype(np.float64) / scale
 
 
 def off_the_ties(x, dtype):
-    """2% below FP8 values. Random ones often lie midway, where a GPU's division decides the rounding."""
-    values = rounded(x, dtype)
-    return np.where(np.abs(values) < np.abs(values).max(), 0.98 * values, values).astype(np.float32)
+    """2% below FP8 values. In bf16, random ones often lie midway, and XLA may skip that first rounding."""
+    return (0.98 * rounded(x, dtype)).astype(np.float32)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
@@ -103,7 +102,7 @@ def test_the_numerics_are_those_of_per_tensor_scaling(subscripts, size):
         np.einsum(f"{out},{right}->{left}", g8, w8),
         np.einsum(f"{out},{left}->{right}", g8, x8),
     )
-    # What is left is two roundings to bf16. Without FP8 the result would be off by 4%.
+    # What is left is the rounding to bf16. Without FP8 the result would be off by 4%.
     assert distance(compiled(both)(x, w), tuple(part.astype(np.float32) for part in wanted)) < 2**-7
 
 
