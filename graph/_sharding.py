@@ -1,5 +1,6 @@
 """Running code that was written for one device on arrays whose type says how they are split."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -52,3 +53,11 @@ def outside_any_mesh(work: Callable[[], R]) -> R:
         mesh = AbstractMesh((1,), ("amp_one_device",))
         jax.eval_shape(jax.shard_map(body, mesh=mesh, in_specs=(), out_specs=(), check_vma=False))
     return results[0]
+
+
+def most_devices(aval: Any) -> int:
+    """That XLA may split an array of this type among."""
+    mesh = aval.sharding.mesh
+    if mesh.manual_axes:
+        return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    return int(max(jax.device_count(), mesh.size))

@@ -237,10 +237,22 @@ def pooling(rng):
     return fn, spoiled(rng, rng.choice([np.round, np.asarray])(x), SPECIAL[1:]), keep > rng.choice([-9, 0])
 
 
+def lookup(rng):
+    shape, extra = [rng.randint(1, 2) for _ in range(rng.randint(1, 3))], reader(rng)
+    mode = rng.choice([{}, {"mode": "clip"}, {"mode": "fill", "fill_value": 1}])
+
+    def fn(table, ids):
+        return jnp.tanh(table.at[ids].get(**mode)), extra(table)
+
+    ids = np.random.default_rng(rng.randrange(99)).choice([-70, -1, 0, 3, 3, 59, 60], shape)
+    return fn, spoiled(rng, normal(rng.randrange(99), 60, 7)), ids
+
+
 MAKERS = {
     "attention": attention,
     "float8": float8,
     "cross-entropy": lambda rng: labelled(rng, rearranged=False),
+    "lookup": lookup,
     "padding": padding,
     "pick": lambda rng: labelled(rng, rearranged=True),
     "variance": normalised,

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._device import Device
+from .._sharding import most_devices
 from . import hopper
-from .flash_head_call import most_devices, statistics
+from .flash_head_call import statistics
 from .head import Head, for_each_row, padded, read, results_of, statistics_text, vectors_of
 from .kernel import Call, Kernel
 from .platforms import Exported

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._sharding import varying_alike
+from .._sharding import most_devices, varying_alike
 from .._varied import select
 from . import flash_head_plain
 from .cross_entropy import statistics_of
@@ -88,14 +88,6 @@ def statistics(
     operands = [jnp.pad(x, [*widths, (0, 0)]), weight, firsts, *by_row, *(value for value, _ in laid)]
     found = with_derivatives(formula, forward, backward, len(STATISTICS))(*varying_alike(operands))
     return [statistic[real] for statistic in found]
-
-
-def most_devices(aval: Any) -> int:
-    """That XLA may split an array of this type among."""
-    mesh = aval.sharding.mesh
-    if mesh.manual_axes:
-        return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-    return int(max(jax.device_count(), mesh.size))
 
 
 def _row_padding(shape: Sequence[int], devices: int) -> list[tuple[int, int]]:

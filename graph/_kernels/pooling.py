@@ -107,14 +107,15 @@ def _at_winners(pool: Pool, winners: Array, x: Array) -> Array:
 
 def _cells(pool: Pool, x: Array, counts: Sequence[int]) -> tuple[Array, dict[int, int]]:
     """So many along each axis. A strided axis is followed by a new one, whose position is also given."""
-    widths, shape, inside = [], list[int](), {}
-    for axis, (count, step, (low, _)) in enumerate(zip(counts, pool.strides, pool.padding, strict=True)):
-        widths.append((low, count * step - low - x.shape[axis], 0))
-        shape.append(count)
-        if step > 1:
-            inside[axis] = len(shape)
-            shape.append(step)
-    return lax.pad(x, np.zeros((), x.dtype), widths).reshape(shape), inside
+    sizes = zip(pool.padding, counts, pool.strides, x.shape, strict=True)
+    widths = [(low, count * step - low - size, 0) for (low, _), count, step, size in sizes]
+    cells, inside = lax.pad(x, np.zeros((), x.dtype), widths), dict[int, int]()
+    for axis, step in enumerate(pool.strides):
+        if step > 1:  # One at a time, as JAX can follow an explicit sharding only through that.
+            at = axis + len(inside)
+            cells = cells.reshape(*cells.shape[:at], counts[axis], step, *cells.shape[at + 1 :])
+            inside[axis] = at + 1
+    return cells, inside
 
 
 def _forward(pool: Pool, x: Array) -> list[Array]:

@@ -20,8 +20,8 @@ SEEDS = int(os.environ.get("AMP_PROPERTY_SEEDS", "2"))
 # These have by far the most ways to be written.
 SHARES = {"attention": 4, "cross-entropy": 2}
 CASES = [(kind, seed) for kind in MAKERS for seed in range(SEEDS * SHARES.get(kind, 1))]
-# Up to eight FP8 roundings of 3% to 5% each lie on the way to a gradient. The last three kinds are in fp32.
-TOLERANCES = {"float8": 0.05 * 8**0.5, "variance": 1e-3, "norm": 1e-3, "pooling": 1e-6}
+# Up to eight FP8 roundings of 3% to 5% each lie on the way to a gradient. The other kinds here are in fp32.
+TOLERANCES = {"float8": 0.05 * 8**0.5, "variance": 1e-3, "norm": 1e-3, "pooling": 1e-6, "lookup": 1e-6}
 
 
 def fused_program(kind, seed):
