@@ -12,6 +12,7 @@ from mixed import TOLERANCE, distance, normal, with_gradient
 from random_attention import LOWEST, Form, random_form
 
 import amp
+from amp._passes.precision import bandwidth
 from amp.graph import _compat
 from amp.graph._device import default_device
 from amp.graph._kernels.attention import flash
@@ -37,6 +38,7 @@ each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
     monkeypatch.setattr(flash, "plain_ops_are_faster", lambda plan: False)
+    monkeypatch.setattr(bandwidth, "LARGE_ARRAY", 2**40)
 
 
 def by_flash(fn, *args, **options):

@@ -56,12 +56,14 @@ class Case(NamedTuple):
         }
         labels = rng.integers(140, self.classes, self.rows, np.int32)
         labels[:2] = -100, self.classes
+        cotangents = rng.normal(size=(3, self.rows)) * [[1], [1], [1 / self.classes]]
+        cotangents[0] += 1  # As in a loss. Or the gradient of one number, a sum of all rows, may cancel.
         return (
             rng.normal(size=(self.rows, self.inner)).astype(half),
             weight.T if self.transposed else weight,
             [values[name] for name in self.names],
             labels,
-            rng.normal(size=(3, self.rows)).astype(FLOAT) * np.float32([[1], [1], [1 / self.classes]]),
+            cotangents.astype(FLOAT),
         )
 
     def by_kernel(self, x, weight, values, labels, cotangents):

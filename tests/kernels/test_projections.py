@@ -222,6 +222,18 @@ def test_it_lowers_for_cuda():
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 4
 
 
+@pytest.mark.parametrize(("shape", "size"), [((2, 70, 16, 80), 40), ((1, 40, 16, 136), 136)])
+def test_the_kernels_sum_the_biases_gradients(kernel_runs, shape, size):
+    def fn(w):
+        return apart(w, size)
+
+    mixed, w = amp.autocast(fn, device="H100", dtype="float16"), weights(*shape)
+    assert projected(mixed, w)
+    (_, got), (_, wanted) = (jax.jit(with_gradient(f))(w) for f in (mixed, fn))
+    for name in ("q bias", "v bias"):
+        assert distance(got[name], wanted[name]) < TOLERANCE["float16"]
+
+
 @pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
 @pytest.mark.parametrize(
     ("shape", "size", "level"), [((16, 197, 768, 768), 64, "O2"), ((3, 701, 200, 120), 40, "O1")]

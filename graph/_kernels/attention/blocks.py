@@ -4,13 +4,12 @@ Both follow from interval arithmetic on each block's least and greatest operands
 it sees padding and packed documents as it sees a causal mask, and takes one number a block, not one a score.
 """
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ..intervals import Bounds, exactly, of_term
 from ..terms import INT, Term, constant, evaluate, parts, substituted
@@ -75,21 +74,37 @@ def classify(
     }
     bounds = {name: _by_block(exactly(x), block) for name, x in values.items()}
     counts = (1, 1, *(-(-n // size) for n, size in zip(lengths, block, strict=True)))
-    is_open = jnp.ones(counts, bool)
-    for gate, neutral in open_gates(plan).items():
-        low, high = of_term(gate, bounds)
-        is_open &= (low == neutral.number) & (high == neutral.number)
 
-    score = of_term(plan.score, {**bounds, SCORE: _PRODUCTS})
-    low, high = (end + jnp.zeros(counts, np.float32) for end in score)
+    def facts(bounds: Mapping[Term, Bounds]) -> list[Any]:
+        is_open: Any = True
+        for gate, neutral in open_gates(plan).items():
+            low, high = of_term(gate, bounds)
+            is_open &= (low == neutral.number) & (high == neutral.number)
+        low, high = of_term(plan.score, {**bounds, SCORE: _PRODUCTS})
+        return [is_open, low >= _SHOWN, high <= _HIDDEN, high == -np.inf]
+
+    is_open, is_shown, is_hidden, is_empty = _proved(facts, bounds, counts)
     # A row that shows no key is left to weigh the fills of all its keys, as it does in the original.
-    rows = functools.reduce(jnp.logical_or, (_shows(plan, values, keys) for keys in _likely_keys(*lengths)))
-    shown = (_by_block(exactly(rows), block).low == 1) | (low >= _SHOWN).any(3, keepdims=True)
-    skipped = (high <= _HIDDEN) & shown
-    if plan.empty_is_zero:
-        skipped |= high == -np.inf
-    skipped, is_open = jnp.broadcast_arrays(skipped, is_open)
-    return skipped, is_open
+    rows = _shows(plan, values, _likely_keys(*lengths))
+    shown = (_by_block(exactly(rows), block).low == 1) | is_shown.any(3, keepdims=True)
+    return (is_hidden & shown) | (is_empty & plan.empty_is_zero), is_open
+
+
+def _proved(
+    facts: Callable[[Mapping[Term, Bounds]], list[Any]], bounds: Mapping[Term, Bounds], least: tuple[int, ...]
+) -> list[Array]:
+    """Up to 8 `facts(bounds)`, as boolean arrays of one shape, to which `least` broadcasts too.
+
+    Each bound reads both bounds of the step before. If a fusion reads such a ladder at two different places,
+    as a broadcast makes it do, XLA walks every path through it, and a mask of twenty ops takes minutes. So
+    the barriers give it a fusion of its own, with one result and one shape throughout.
+    """
+    shape = jnp.broadcast_shapes(least, *(end.shape for pair in bounds.values() for end in pair))
+    ends = [[jnp.broadcast_to(end, shape) for end in pair] for pair in bounds.values()]
+    found = facts(dict(zip(bounds, map(Bounds._make, lax.optimization_barrier(ends)), strict=True)))
+    bits = sum(jnp.broadcast_to(fact, shape).astype(np.uint8) << i for i, fact in enumerate(found))
+    bits = lax.optimization_barrier(bits)
+    return [bits & (1 << i) != 0 for i in range(len(found))]
 
 
 def _by_block(x: Bounds, block: tuple[int, int]) -> Bounds:
@@ -105,22 +120,25 @@ def _by_block(x: Bounds, block: tuple[int, int]) -> Bounds:
     return Bounds(reduced(x.low, jnp.min, np.inf), reduced(x.high, jnp.max, -np.inf))
 
 
-def _likely_keys(queries: int, keys: int) -> list[Array]:
-    """Where a query most often has a key to see: at either end, and at its own place counted from either."""
+def _likely_keys(queries: int, keys: int) -> Array:
+    """Where each query most often has a key to see: at either end, and at its own place from either end."""
     own = jnp.arange(queries, dtype=INT)
     diagonals = [jnp.clip(own + shift, 0, keys - 1) for shift in {0, keys - queries}]
-    return [jnp.zeros(1, INT), jnp.full(1, keys - 1, INT), *diagonals]
+    return jnp.stack([0 * own, 0 * own + (keys - 1), *diagonals], 1)
 
 
 def _shows(plan: Plan, values: Mapping[Term, Array], keys: Array) -> Array:
-    """Whether each query surely sees its one of `keys`: [batch or 1, heads or 1, queries or 1, 1]."""
+    """Whether each query surely sees one of its `keys`: [batch or 1, heads or 1, queries or 1, 1]."""
     at = {
-        name: jnp.take_along_axis(x, keys[None, None, :, None], 3, mode="clip") if x.shape[3] > 1 else x
+        name: jnp.take_along_axis(x, keys[None, None], 3, mode="clip") if x.shape[3] > 1 else x
         for name, x in values.items()
     }
     gates = {gate: exactly(evaluate(gate, at)) for gate, _ in _gates(plan.score)}
-    least = of_term(plan.score, {**gates, SCORE: _PRODUCTS}).low
-    return jnp.logical_and(jnp.ones((1, 1, 1, 1), bool), least >= _SHOWN)
+
+    def facts(gates: Mapping[Term, Bounds]) -> list[Any]:
+        return [of_term(plan.score, {**gates, SCORE: _PRODUCTS}).low >= _SHOWN]
+
+    return _proved(facts, gates, (1, 1, 1, 1))[0].any(3, keepdims=True)
 
 
 def itinerary(skipped: Array, is_open: Array, *, backwards: bool) -> Array:

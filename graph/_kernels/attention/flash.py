@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 from jax import Array
 
 from ..._device import Device
@@ -45,13 +46,15 @@ def _backward(
     residuals: Sequence[Array],
     cotangents: Sequence[Array],
 ) -> list[Array]:
+    """The gradients that are wanted, and then those of the projections' biases, if there are any."""
     (inputs, joint), (out, _, *drawn) = _inputs(plan, operands), residuals
     (of_out,) = gradients(functools.partial(as_given, plan), [out], [True], cotangents[0])
     names = [
         extra.variable for extra in select(plan.extras, wanted_apart(plan, wanted)[3 : 3 + len(plan.extras)])
     ]
     learned = [name for name in names if name.dtype == FLOAT]
-    *found, lines = pull_back(inputs, joint, of_out, *residuals, exact_delta=bool(learned))
+    found = pull_back(inputs, joint, of_out, *residuals, exact_delta=bool(learned))
+    lines, *sums = found[3 + 2 * len(joint) :]
 
     def arranged(*given: Array) -> list[Array]:
         (_, *data, extras), _ = _inputs(plan, given)
@@ -61,6 +64,8 @@ def _backward(
     results = gradients(arranged, operands, wanted, [*found[:3], *of_learned])
     if joint and wanted[0]:
         results[0] = written_or(plan, found[3], found[4], results[0])
+    if plan.joint and sums:
+        results.append(jnp.stack([sums[i].sum((0, 1)) for i in plan.joint.members], 1).ravel())
     return results
 
 

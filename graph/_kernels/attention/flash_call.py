@@ -50,10 +50,12 @@ def pull_back(
 ) -> list[Array]:
     """The gradients of the query, key and value, any joint's with its flag, and the statistics' four lines.
 
+    If the plan `has_biases`, the three gradients' sums along the length follow: [batch, 1, heads, size].
+
     Delta is cheapest to take from the rounded result. A row of the scores' cotangents then does not quite sum
     to zero, which ruins the gradient of a slope or a temperature: that needs an `exact_delta`.
     """
-    results = (*_DATA, *[Like.JOINT] * 2 * len(joint), Like.SCORES)
+    results = (*_DATA, *[Like.JOINT] * 2 * len(joint), Like.SCORES, *_DATA * inputs.plan.has_biases)
     return _run("pull_back", _pull_back, inputs, joint, [cotangent, out], residuals, results, exact_delta)
 
 
@@ -144,7 +146,8 @@ def _pull_back(
         values, reaching = _weights(inputs, cotangent, statistics)
         delta = (values[WEIGHT] * reaching).sum(3)
     lines = jnp.concatenate([statistics, statistics], 2)
-    return [*found, lines.at[:, :, DELTA, : out.shape[1]].set(delta)]
+    sums = [x.sum(1, FLOAT, keepdims=True) for x in found if inputs.plan.has_biases]
+    return [*found, lines.at[:, :, DELTA, : out.shape[1]].set(delta), *sums]
 
 
 def _weights(inputs: Inputs, cotangent: Array, statistics: Array) -> tuple[dict[Term, Array], Array]:

@@ -110,6 +110,11 @@ class Plan:
     joint: Joint | None = None
     projection: Projection | None = None
 
+    @property
+    def has_biases(self) -> bool:
+        """In the projections that the kernel computes itself."""
+        return self.projection is not None and any(self.projection.biases)
+
     def shape(self, grouping: Grouping) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in grouping)
 

@@ -33,7 +33,10 @@ def misfit(plan: Plan) -> str | None:
 
 
 def with_projection(forward: Function, backward: Function) -> tuple[Function, Function]:
-    """A kernel's two functions, from those that are given the joint."""
+    """A kernel's two functions, from those that are given the joint.
+
+    `backward` gives the joint bias's gradient last, as summing the joint's would take a pass over memory.
+    """
 
     def projected_forward(plan: Plan, *operands: Array) -> Any:
         if plan.projection is None:
@@ -51,7 +54,8 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
         of_joint, *others = backward(
             plan, (True, *wanted[count:]), (joint, *operands[count:]), residuals, *rest
         )
-        found = _pulled_back(of_joint, *_matrices(plan, *operands[:count]))
+        of_bias = [others.pop()] if plan.has_biases else []
+        found = [*_pulled_back(of_joint, *_matrices(plan, *operands[:count])[:2]), *of_bias]
         own = gradients(lambda *given: _matrices(plan, *given), operands[:count], wanted[:count], found)
         return [*own, *others]
 
@@ -73,7 +77,7 @@ def _matrices(plan: Plan, *operands: Array) -> list[Array]:
 
     weight = jnp.stack(list(map(read, projection.weights)), 2)
     matrices = [read(projection.x), lax.collapse(weight, 1)]
-    if not any(projection.biases):
+    if not plan.has_biases:
         return matrices
     biases = [
         read(piece, FLOAT) if piece else jnp.zeros(weight.shape[1::2], FLOAT) for piece in projection.biases
@@ -95,8 +99,8 @@ def _joint(plan: Plan, x: Array, weight: Array, *bias: Array) -> Array:
     return joint.reshape(*x.shape[:2], heads, len(plan.joint.members), size)
 
 
-def _pulled_back(of_joint: Array, x: Array, weight: Array, *bias: Array) -> list[Array]:
+def _pulled_back(of_joint: Array, x: Array, weight: Array) -> list[Array]:
     cotangent = lax.collapse(of_joint, 2)
     of_x = lax.dot_general(cotangent, weight, (((2,), (1,)), ((), ())), preferred_element_type=x.dtype)
     of_weight = lax.dot_general(x, cotangent, (((0, 1), (0, 1)), ((), ())), preferred_element_type=x.dtype)
-    return [of_x, of_weight, *(cotangent.sum((0, 1), FLOAT) for _ in bias)]
+    return [of_x, of_weight]

@@ -13,6 +13,7 @@ from .job import SHAPE, Job, Tile
 from .registers import (
     PANEL,
     Ref,
+    column_sums,
     divided,
     load,
     mg,
@@ -66,6 +67,7 @@ class _Turn(NamedTuple):
     row: Array
     column: Array
     before: Array  # How many slots the tiles before it took.
+    is_last: Array
 
 
 def run(block: Block, epilogue: Callable[[Tile], None]) -> None:
@@ -102,7 +104,7 @@ def _each_turn(block: Block, work: Callable[[_Turn], Any]) -> Any:
     def step(number: Array, before: Array) -> Array:
         index, span, column = located(tiling, table, spans, block.across, first + number * block.stride)
         row = span.row + (lax.axis_index(PAIR) * (tiling.height // 2) if tiling.paired else 0)
-        work(_Turn(number, index, span, row, column, before))
+        work(_Turn(number, index, span, row, column, before, number == turns - 1))
         return before + span.steps
 
     turns = divided(spans * block.across - first + (block.stride - 1), block.stride)[0]
@@ -144,7 +146,7 @@ def _finish(block: Block, turn: _Turn, warpgroup: Array, epilogue: Callable[[Til
     def write_sums(piece: Piece, panels: list[Ref]) -> None:
         place = divided(turn.of_span * tiling.height + row - span.row + piece[0], PANEL)[0]
         for ref, position in zip(memory.sums, job.summed, strict=True):
-            ref[place, pl.ds(column + piece[1], PANEL)] = staging.column_sums(panels[position])
+            ref[place, pl.ds(column + piece[1], PANEL)] = column_sums(panels[position])
 
     def emit(compute: Callable[[Piece, dict[Term, Array]], Sequence[Array]]) -> None:
         def with_values(piece: Piece, whole: list[Array]) -> Sequence[Array]:
@@ -153,9 +155,10 @@ def _finish(block: Block, turn: _Turn, warpgroup: Array, epilogue: Callable[[Til
 
         staging.emit(stage, with_values, write_sums)
 
-    products = (
-        ring.multiply(block.loop, span, warpgroup, turn.before, trimmed=job.trimmed) if block.loop else []
-    )
+    products = []
+    if block.loop:
+        ring.wait_for_turn(block.loop, warpgroup, turn.number == 0)
+        products = ring.multiply(block.loop, span, warpgroup, turn.before, turn.is_last, trimmed=job.trimmed)
     epilogue(Tile(row, column, span.end, products, width, read_lines, marks, write_line, emit))
 
 

@@ -13,7 +13,7 @@ from .job import SHAPE, Job, Tile
 from .registers import PANEL, aligned, evaluated, needs_exact_math
 from .ring import Factor
 from .staging import Piece
-from .tiling import WITH_EPILOGUE, Tiling, of_grouped_inner, of_grouped_rows, of_rows
+from .tiling import GATED, PAIRED, Tiling, of_grouped_inner, of_grouped_rows, of_rows
 
 
 def inner_first(x: Array) -> Factor:
@@ -31,7 +31,8 @@ def product(
 ) -> list[Array]:
     *leading, inner = lhs.shape
     rows, columns = math.prod(leading), weights[0].shape[-1 - transposed]
-    tiling = tiling or WITH_EPILOGUE[len(weights)]
+    # Each group starts a new tile, so a pair's tall ones would hold more rows that do not count.
+    tiling = tiling or (GATED if len(weights) > 1 else PAIRED if sizes is None else Tiling())
     staged = [*epilogue.stored, *(term for term in epilogue.summed if term not in epilogue.stored)]
     job = Job(
         "matmul" if sizes is None else "grouped_matmul",

@@ -35,7 +35,7 @@ _LOWEST = np.finfo(np.float32).min
 _NO_CLASS = np.int32(2**31 - 1)
 
 _TILE = 2 * RUN  # Columns. A run is one piece of a tile.
-_FORWARD = Tiling(columns=_TILE)
+_FORWARD = Tiling(columns=_TILE, paired=True, buffers=2)
 _ELEMENTWISE = Tiling(64, _TILE, buffers=2, band=64)
 
 

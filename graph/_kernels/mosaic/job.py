@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     row: Array
     column: Array
     end: Array  # The first row that does not count.
-    products: list[Array]
+    products: list[list[Array]]  # For each weight, every 64 rows.
     width: int  # Of a piece.
     read_lines: list[list[Array]]  # For each operand, a vector for every 64 rows.
     marks: list[Array]
@@ -63,7 +63,7 @@ class Tile(NamedTuple):
 
     def pieces_of_products(self, piece: Piece) -> list[Array]:
         row, column = piece
-        return [x[row : row + PANEL, column : column + self.width] for x in self.products]
+        return [x[row // PANEL][:, column : column + self.width] for x in self.products]
 
     def only_counted(self, piece: Piece, x: Array) -> Array:
         return cut_off(x, 0, self.end - self.row - piece[0], 0)

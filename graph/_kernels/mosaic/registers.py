@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ..._compat import mosaic_gpu, mosaic_load
 from .. import hopper
-from ..terms import BOOL, INT, Term, apply, constant, evaluate, fold, parts
+from ..terms import BOOL, FLOAT, INT, Term, apply, constant, evaluate, fold, parts
 
 pl, mg, RefUnion = mosaic_gpu()
 Ref = Any
@@ -104,6 +104,12 @@ def cut_off(x: Array, axis: int, length: Array, fill: float) -> Array:
 
     result: Array = lax.cond(length < x.shape[axis], cut, lambda: x)
     return result
+
+
+def column_sums(panel: Ref) -> Array:
+    """In fp32. Read transposed, each column lies within one warp, so no warp waits for another."""
+    transposed: Array = mosaic_load(panel.transpose((1, 0)), mg.Layout.WGMMA_TRANSPOSED, optimized=True)
+    return transposed.astype(FLOAT).sum(1)
 
 
 def evaluated(

@@ -31,6 +31,7 @@ class Ring(NamedTuple):
     right: Any  # For each weight.
     filled: Any
     emptied: Any
+    turns: Any  # For each warpgroup, if their turns are ordered.
 
 
 def slot_bytes(tiling: Tiling, weights: int) -> int:
@@ -53,7 +54,8 @@ def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor]
     else:
         emptied = mg.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=readers, num_barriers=slots)
     rights = [buffers(factor, slots, tiling.columns) for factor in right]
-    return Ring(buffers(left, slots * readers, tiling.rows), rights, filled, emptied)
+    turns = mg.Barrier(num_barriers=2) if tiling.is_ordered else ()
+    return Ring(buffers(left, slots * readers, tiling.rows), rights, filled, emptied, turns)
 
 
 class Loop(NamedTuple):
@@ -106,36 +108,61 @@ def wait_until_empty(loop: Loop, filled: Array) -> None:
     each_of(0, jnp.minimum(filled, loop.slots))(lambda slot: mg.barrier_wait(loop.ring.emptied.at[slot]))
 
 
-def multiply(loop: Loop, span: Span, warpgroup: Array, before: Array, *, trimmed: bool) -> list[Array]:
-    """A warpgroup's tile of each product. If `trimmed`, the span may start and end within a slot."""
+def wait_for_turn(loop: Loop, warpgroup: Array, is_first: Array) -> None:
+    if loop.tiling.is_ordered:
+        when(~is_first)(lambda: mg.barrier_wait(loop.ring.turns.at[warpgroup]))
+
+
+def multiply(
+    loop: Loop, span: Span, warpgroup: Array, before: Array, is_last: Array, *, trimmed: bool
+) -> list[list[Array]]:
+    """A warpgroup's tile of each product, by 64 rows. If `trimmed`, the span may start and end in a slot."""
     tiling, steps = loop.tiling, span.steps
+    panels = [pl.ds(row, PANEL) for row in range(0, tiling.rows, PANEL)]
 
     def release(step: Array) -> None:
         mg.barrier_arrive(loop.ring.emptied.at[divided(before + step, loop.slots)[1]])
 
-    def accumulate(*accumulators: Ref) -> list[Array]:
+    def end_turn() -> None:
+        if tiling.is_ordered:
+            when(~is_last)(lambda: mg.barrier_arrive(loop.ring.turns.at[1 - warpgroup]))
+
+    def operands(step: Array) -> list[tuple[Ref, Ref]]:
+        """For each accumulator, once they have arrived."""
+        slot = divided(before + step, loop.slots)[1]
+        mg.barrier_wait(loop.filled(warpgroup, slot))
+        left = _slot(loop.left, loop.ring.left, 2 * slot + warpgroup if tiling.together else slot, tiled=True)
+        right = [_slot(*pair, slot, tiled=True) for pair in zip(loop.right, loop.ring.right, strict=True)]
+        if trimmed:
+            _trim([left, *right], span, span.start + step * PANEL)
+        lefts = [left.at[:, r].transpose((1, 0)) if loop.left.inner_first else left.at[r] for r in panels]
+        rights = [y if f.inner_first else y.transpose((1, 0)) for f, y in zip(loop.right, right, strict=True)]
+        return [(x, y) for y in rights for x in lefts]
+
+    def accumulate(first: Ref, *others: Ref) -> list[Array]:
         @each_of(0, steps)
         def _(step: Array) -> None:
-            slot = divided(before + step, loop.slots)[1]
-            mg.barrier_wait(loop.filled(warpgroup, slot))
-            left = _slot(
-                loop.left, loop.ring.left, 2 * slot + warpgroup if tiling.together else slot, tiled=True
-            )
-            right = [_slot(*pair, slot, tiled=True) for pair in zip(loop.right, loop.ring.right, strict=True)]
-            if trimmed:
-                _trim([left, *right], span, span.start + step * PANEL)
-            left = left.transpose((1, 0)) if loop.left.inner_first else left
-            for accumulator, factor, x in zip(accumulators, loop.right, right, strict=True):
-                mg.wgmma(accumulator, left, x if factor.inner_first else x.transpose((1, 0)))
-            mg.wgmma_wait(len(right))  # This step runs on, and the one before is done.
+            pair, *rest = operands(step)
+            mg.wgmma(first, *pair)
+            mg.wgmma_wait(1)  # This product runs on, and the step before is done.
             when(step > 0)(lambda: release(step - 1))
+            for accumulator, pair in zip(others, rest, strict=True):
+                mg.wgmma(accumulator, *pair)
 
-        return [accumulator[...] for accumulator in accumulators]
+            # After the loop, the compiler would put much of the epilogue first, while the copies wait.
+            @when(step == steps - 1)
+            def _() -> None:
+                end_turn()
+                mg.wgmma_wait(0)
+                release(step)
 
-    shape = (tiling.rows, tiling.columns)
-    products: list[Array] = pl.run_scoped(accumulate, *(mg.ACC(shape, FLOAT) for _ in loop.right))
-    when(steps > 0)(lambda: release(steps - 1))
-    return products
+        if tiling.is_ordered:
+            when(steps == 0)(end_turn)
+        return [accumulator[...] for accumulator in (first, *others)]
+
+    types = [mg.ACC((PANEL, tiling.columns), FLOAT)] * (len(loop.right) * len(panels))
+    products: list[Array] = pl.run_scoped(accumulate, *types)
+    return [products[i : i + len(panels)] for i in range(0, len(products), len(panels))]
 
 
 def _trim(slots: Sequence[Ref], span: Span, start: Array) -> None:

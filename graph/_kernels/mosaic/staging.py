@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._compat import mosaic_load
 from .. import hopper
-from ..terms import FLOAT
 from .registers import PANEL, Ref, divided, each_of, mg, pl, view, when
 
 Piece = tuple[int, int]  # The first row and column of a panel, within its tile.
@@ -122,9 +120,3 @@ def _store(stage: Stage, panel: Ref, result: Ref, piece: Piece) -> None:
         eights = divided(jnp.maximum(left, 0), 8)[0]
         each_of(0, eights)(lambda i: copy(8 * i, 8))
         each_of(8 * eights, left)(lambda i: copy(i, 1))
-
-
-def column_sums(panel: Ref) -> Array:
-    """In fp32. Read transposed, each column lies within one warp, so no warp waits for another."""
-    transposed: Array = mosaic_load(panel.transpose((1, 0)), mg.Layout.WGMMA_TRANSPOSED, optimized=True)
-    return transposed.astype(FLOAT).sum(1)

@@ -17,8 +17,8 @@ class Tiling(NamedTuple):
     # They work on one tile above the other, and share the right operand. Otherwise they take turns, so
     # that one multiplies while the other runs its epilogue.
     together: bool = False
-    # Two thread blocks work one above the other, and read the right operand only once. With a short inner
-    # axis or an epilogue, they measured slower for waiting for each other.
+    # Two thread blocks work one above the other, and read the right operand only once. A GPU that multiplies
+    # for long is held back by its power, so reading less is what makes it faster.
     paired: bool = False
     buffers: int = 4  # For each warpgroup, the panels of shared memory through which its results leave.
     band: int = 2048  # So many rows go through all the columns together, and stay in the cache meanwhile.
@@ -28,9 +28,15 @@ class Tiling(NamedTuple):
         """Of the tiles that are made in step."""
         return self.rows * (1 + self.together) * (1 + self.paired)
 
+    @property
+    def is_ordered(self) -> bool:
+        """A warpgroup starts its turn only when the other ends its own, which keeps a pair in step."""
+        return self.paired and not self.together
 
-# For one weight, and for the two of a gate, whose tiles take turns worse as they read more.
-WITH_EPILOGUE = {1: Tiling(), 2: Tiling(64, 128, together=True, buffers=3)}
+
+PAIRED = Tiling(paired=True)
+# For the two weights of a gate, whose tiles take turns worse as they read more.
+GATED = Tiling(64, 128, together=True, buffers=3)
 # For a long inner axis and no epilogue. It reads the least for each multiplication.
 LARGE = Tiling(64, 256, together=True, paired=True, buffers=2)
 

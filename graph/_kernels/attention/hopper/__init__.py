@@ -44,29 +44,33 @@ def attend(call: Call) -> list[Array]:
 def pull_back(
     call: Call, exact_delta: bool, cotangent: Array, out: Array, statistics: Array, *drawn: Array
 ) -> list[Array]:
-    """The gradients of the query, key and value, and the statistics with each row's delta.
+    """The gradients of the query, key and value, the statistics with each row's delta, and any sums.
 
     The parts of a joint all get the same array, which is the joint's gradient.
     """
     tilings, data = _tilings(call), (call.query, call.key, call.value)
     found: dict[int, Array] = {}
+    summed = call.plan.has_biases
 
     def targets(*which: int) -> dict[int, Any]:
         """Each kernel goes on with the array that the last one began."""
         begun = [x for i, x in found.items() if isinstance(data[i], Part)]
         return {i: _like(data[i], *begun[-1:]) for i in which}
 
-    found[0], lines = query_gradient(
-        call, tilings.of_query, targets(0)[0], out, cotangent, statistics, drawn, exact_delta
+    found[0], lines, *sums = query_gradient(
+        call, tilings.of_query, targets(0)[0], out, cotangent, statistics, drawn, exact_delta, summed
     )
     rest = (
         [(tilings.of_key, [1]), (tilings.of_value, [2])] if tilings.of_value else [(tilings.of_key, [1, 2])]
     )
     for tiling, which in rest:
-        results = key_gradients(call, tiling, cotangent, lines, drawn, *map(targets(*which).get, (1, 2)))
-        found.update(zip(which, results, strict=True))
+        results = key_gradients(
+            call, tiling, cotangent, lines, drawn, summed, *map(targets(*which).get, (1, 2))
+        )
+        found.update(zip(which, results, strict=False))
+        sums += results[len(which) :]
     last = [x for i, x in found.items() if isinstance(data[i], Part)][-1:]
-    return [*(last[0] if isinstance(x, Part) else found[i] for i, x in enumerate(data)), lines]
+    return [*(last[0] if isinstance(x, Part) else found[i] for i, x in enumerate(data)), lines, *sums]
 
 
 def _like(x: Array | Part, begun: Array | None = None) -> Any:

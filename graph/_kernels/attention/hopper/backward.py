@@ -47,8 +47,9 @@ def query_gradient(
     statistics: Array,
     drawn: Sequence[Array],
     exact_delta: bool,
-) -> tuple[Array, Array]:
-    """And all four lines of the statistics. With `exact_delta`, that line is summed from P * dP."""
+    summed: bool,
+) -> list[Array]:
+    """With the statistics' four lines, and its sum if `summed`. An `exact_delta` is summed from P * dP."""
     plan, (batch, heads, _, padded) = call.plan, statistics.shape
     job = Job(
         "flash_query_gradient",
@@ -59,6 +60,7 @@ def query_gradient(
         results=[target],
         side_results=[jax.ShapeDtypeStruct((batch, heads, 4, padded), FLOAT)],
         direct={"statistics": statistics},
+        summed=summed,
     )
     job = completed(job, call, drawn=drawn)
 
@@ -98,8 +100,7 @@ def query_gradient(
         sweep.store([[total[...] * common_scale(plan) for total in sums]])
 
     shapes = [(tiling.rows, PANEL)] * panels(call.query.shape[3])
-    of_query, lines = launch(job, lambda sweep: accumulators(functools.partial(body, sweep), *shapes))
-    return of_query, lines
+    return launch(job, lambda sweep: accumulators(functools.partial(body, sweep), *shapes))
 
 
 def key_gradients(
@@ -108,9 +109,13 @@ def key_gradients(
     cotangent: Array,
     lines: Array,
     drawn: Sequence[Array],
+    summed: bool,
     *targets: Target | None,
 ) -> list[Array]:
-    """Of the key and of the value, if each has a target. A wide head has registers for only one at a time."""
+    """Of the key and of the value, if each has a target, and then their sums if they are `summed`.
+
+    A wide head has registers for only one at a time.
+    """
     plan, of_key, wanted = call.plan, targets[0] is not None, [x for x in targets if x is not None]
     job = Job(
         "flash_key_gradients",
@@ -120,6 +125,7 @@ def key_gradients(
         streamed=[call.query, cotangent],
         results=wanted,
         strips={"lines": Strip(lines, 4)},
+        summed=summed,
     )
     job = completed(job, call, drawn=drawn)
 

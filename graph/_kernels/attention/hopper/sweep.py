@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...._compat import INTERPRETS_REGISTER_OPERANDS, taking_refs
-from ...mosaic.registers import Ref, RefUnion, in_place, mg, pl
+from ...mosaic.registers import Ref, RefUnion, column_sums, cut_off, in_place, mg, pl
 from ...terms import FLOAT
 from ..joint import Part
 
@@ -88,6 +88,7 @@ class Job(NamedTuple):
     results: Sequence[Target]  # Any parts among them are of one array.
     side_results: Sequence[jax.ShapeDtypeStruct] = ()  # Small arrays, which the body writes itself.
     direct: Mapping[Any, Array] = {}  # And those that it reads.
+    summed: bool = False  # Each result is also summed along its length, as it leaves.
     strips: Mapping[Any, Strip] = {}
     itinerary: Any = None  # See `blocks.itinerary`.
     exact_math: bool = False
@@ -115,12 +116,18 @@ def multiply_across(accumulator: Ref, rows: Sequence[Any], columns: Sequence[Ref
 
 
 def launch(job: Job, body: Callable[[Sweep], None]) -> list[Array]:
-    """The results, a part's being its whole array, and then the side results."""
+    """The results, a part's being its whole array; the side results; and any [batch, 1, heads, size] sums."""
     held, streamed = ([x.array if isinstance(x, Part) else x for x in xs] for xs in (job.held, job.streamed))
     strips = [strip.array for strip in job.strips.values()]
     inputs = (held, streamed, [job.itinerary], strips, job.direct.values())
     joint = [x.array for x in job.results if isinstance(x, Part)][:1]
-    types = [*joint, *(x for x in job.results if not isinstance(x, Part)), *job.side_results]
+    summed = [x.shape for x in job.results] if job.summed else []
+    shares = [
+        jax.ShapeDtypeStruct((batch, _tiles(job) * job.tiling.warpgroups, heads, panels(size) * PANEL), FLOAT)
+        for batch, _, heads, size in summed
+    ]
+    types = [*joint, *(x for x in job.results if not isinstance(x, Part)), *job.side_results, *shares]
+    count, unsummed = len(job.results), len(job.results) + len(job.side_results)
 
     def each_result(outputs: Sequence[Any]) -> list[Any]:
         rest = iter(outputs[len(joint) :])
@@ -129,7 +136,7 @@ def launch(job: Job, body: Callable[[Sweep], None]) -> list[Array]:
     def kernel(*refs: Ref, **scratch: Any) -> None:
         rest = iter(refs)
         given, outputs = [[next(rest) for _ in group] for group in inputs], each_result(list(rest))
-        memory = _Memory._make([*given, outputs[: len(job.results)], outputs[len(job.results) :]])
+        memory = _Memory._make([*given, outputs[:count], outputs[count:unsummed], outputs[unsummed:]])
         body(_sweep(job, memory, _Scratch(**scratch)))
 
     def run(*begun: Ref) -> list[Array]:
@@ -137,16 +144,25 @@ def launch(job: Job, body: Callable[[Sweep], None]) -> list[Array]:
         return list(call(*(x for group in inputs for x in group), *begun))
 
     is_new = all(isinstance(x, jax.ShapeDtypeStruct) for x in joint)
-    return each_result(run() if is_new else in_place(run, *joint))
+    made = each_result(run() if is_new else in_place(run, *joint))
+    sums = (
+        x.sum(1, keepdims=True)[..., : shape[3]] for x, shape in zip(made[unsummed:], summed, strict=True)
+    )
+    return [*made[:unsummed], *sums]
+
+
+def _tiles(job: Job) -> int:
+    """How many thread blocks share the rows of one head."""
+    return -(-job.held[0].shape[1] // job.tiling.held)
 
 
 def _kernel(job: Job, body: Callable[..., None], types: Sequence[Any]) -> Any:
-    tiling, (batch, length, heads, _) = job.tiling, job.held[0].shape
+    tiling, (batch, _, heads, _) = job.tiling, job.held[0].shape
     return mg.kernel(
         body,
         out_type=types,
         scratch_types=_scratch(job)._asdict(),
-        grid=(batch * heads * -(-length // tiling.held),),
+        grid=(batch * heads * _tiles(job),),
         grid_names=("block",),
         num_threads=tiling.warpgroups,
         thread_name="warpgroup",
@@ -171,6 +187,7 @@ class _Memory(NamedTuple):
     direct: list[Ref]
     results: list[Ref]
     side_results: list[Ref]
+    sums: list[Ref]  # Each warpgroup's share.
 
 
 class _Scratch(NamedTuple):
@@ -218,8 +235,7 @@ def _share(job: Job) -> tuple[Array, Array, Array]:
     Under a causal mask the last queries and the first keys have the most to do, so they start first. Only a
     few heads are in hand at a time, so that what they stream stays in the cache.
     """
-    batch, length, heads, _ = job.held[0].shape
-    rows = -(-length // job.tiling.held)
+    (batch, _, heads, _), rows = job.held[0].shape, _tiles(job)
     most = max(1, _WAVES // rows)
     span = next(n for n in range(most, 0, -1) if batch * heads % n == 0)
     group, rest = _divmod(lax.axis_index("block"), span * rows)
@@ -305,6 +321,8 @@ def _sweep(job: Job, memory: _Memory, scratch: _Scratch) -> Sweep:
         # The held operands are no longer needed, so the results leave through their buffers.
         spare = iter([buffer for buffers in scratch.held for buffer in buffers])
         staged = [[next(spare) for _ in result] for result in results]
+        if job.summed and (length := job.held[0].shape[1]) % tiling.held:
+            results = [[cut_off(panel, 0, length - row, 0) for panel in result] for result in results]
         for result, buffers, ref in zip(results, staged, memory.results, strict=True):
             for panel, view in zip(result, views(buffers, warpgroup, tiled=True), strict=True):
                 view[...] = panel.astype(ref.dtype)
@@ -312,6 +330,10 @@ def _sweep(job: Job, memory: _Memory, scratch: _Scratch) -> Sweep:
         for x, buffers, ref in zip(job.results, staged, memory.results, strict=True):
             for target, source in copies(x, ref, row, head, buffers, warpgroup):
                 mg.copy_smem_to_gmem(source, target)
+        for buffers, ref in zip(staged, memory.sums, strict=False):
+            share = ref.at[batch, row_block * tiling.warpgroups + warpgroup, head]
+            for i, view in enumerate(views(buffers, warpgroup, tiled=True)):
+                share[pl.ds(i * PANEL, PANEL)] = column_sums(view)
         mg.wait_smem_to_gmem(0, wait_read_only=not job.interpret)
 
     def operand(tile: Array) -> Any:
