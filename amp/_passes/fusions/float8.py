@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from ...graph._ir import Node
-from ...graph._kernels.float8 import CUBLAS, EMULATED, Float8
+from ...graph._kernels.float8 import CUBLAS, EMULATED, ON_HOPPER, Float8
 from ...graph._kernels.matmul import Dimensions
 from ...graph._products import contraction
 from ...lists import family_of
@@ -55,4 +55,6 @@ def _unfit(node: Node, dimensions: Dimensions, weight: int, least: int) -> str |
     return f"{rows} rows are too few to gain" if rows < _ALIGNED else None
 
 
-FUSION = Fusion(_find, _match, (CUBLAS, EMULATED), is_wanted=lambda policy: policy.dtype == "float8")
+FUSION = Fusion(
+    _find, _match, (ON_HOPPER, CUBLAS, EMULATED), is_wanted=lambda policy: policy.dtype == "float8"
+)
