@@ -129,3 +129,16 @@ def test_the_fastest_way_is_chosen(batch, length, masks, start):
     learned = dict.fromkeys("qkv", jax.ShapeDtypeStruct((batch, length, 1, 128), np.float32))
     ((_, detail),) = rows(mixed, "attention", learned, {"real": np.ones((batch, length), np.int32)})
     assert detail.startswith(start)
+
+
+def test_a_masks_bounds_are_worked_out_at_one_shape_between_barriers():
+    """Otherwise XLA's code for a GPU walks every path through them. For a rich mask that takes minutes."""
+    terms, extras, *_ = CASES["rows that see nothing"]
+    plan, operands = planned(terms, *extras, batch=1, heads=1, key_heads=1, queries=LENGTH)
+    values = arranged_extras(plan, operands)
+    equations = jax.make_jaxpr(lambda: classify(plan, values, (LENGTH, LENGTH), (BLOCK, BLOCK)))().eqns
+    barriers = [i for i, e in enumerate(equations) if e.primitive.name == "optimization_barrier"]
+    assert len(barriers) == 4
+    for start, end in (barriers[:2], barriers[2:]):
+        shapes = {v.aval.shape for e in equations[start : end + 1] for v in e.outvars} - {()}
+        assert end - start > 20 and len(shapes) == 1 and len(equations[end].outvars) == 1

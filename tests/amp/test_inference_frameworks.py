@@ -2,7 +2,6 @@
 
 import equinox as eqx
 import flax.linen as nn
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +58,8 @@ def equinox_model():
 
 
 def haiku_model():
+    hk = pytest.importorskip("haiku")
+
     def net(x):
         return hk.Linear(64, False)(hk.LayerNorm(-1, True, True)(hk.Linear(64, False)(x)))
 

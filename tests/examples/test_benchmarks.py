@@ -10,6 +10,7 @@ import pytest
 from hopper import dense_extras, fused_nodes
 
 import amp
+from amp.graph._kernels import lookup
 
 FOLDER = Path(__file__).parents[2] / "examples" / "benchmarks"
 
@@ -150,7 +151,7 @@ def test_the_targets_are_the_published_models_as_shapes(run, target, count):
     assert sum(math.prod(x.shape) for x in jax.tree.leaves(args[0])) == count
 
 
-HEAD = {"cross-entropy": 1, "centring": 1}
+HEAD = {"cross-entropy": 1, "centring": 1, "lookup": 1}
 
 
 @pytest.mark.parametrize(
@@ -165,7 +166,8 @@ HEAD = {"cross-entropy": 1, "centring": 1}
         ("convnext", {"depthwise": 18, "mlp": 18, "layer-norm": 22, "patches": 1, "cross-entropy": 1}),
     ],
 )
-def test_the_rewrites_fire_on_the_full_sizes(run, target, kinds):
+def test_the_rewrites_fire_on_the_full_sizes(run, monkeypatch, target, kinds):
+    monkeypatch.setattr(lookup, "most_devices", lambda _: 1)  # Without a GPU, the tests have four.
     fn, args = getattr(importlib.import_module("targets"), target)()
     report = amp.autocast(fn, level="O2", device="H100").report(*args)
     found = [kind for kind, made, _ in report.fusions if made]

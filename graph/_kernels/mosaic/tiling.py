@@ -17,8 +17,8 @@ class Tiling(NamedTuple):
     # They work on one tile above the other, and share the right operand. Otherwise they take turns, so
     # that one multiplies while the other runs its epilogue.
     together: bool = False
-    # Two thread blocks work one above the other, and read the right operand only once. A GPU that multiplies
-    # for long is held back by its power, so reading less is what makes it faster.
+    # Two thread blocks work one above the other, and read the right operand only once. With one weight, that
+    # measured up to 10% faster, and with a gate's two no faster.
     paired: bool = False
     buffers: int = 4  # For each warpgroup, the panels of shared memory through which its results leave.
     band: int = 2048  # So many rows go through all the columns together, and stay in the cache meanwhile.
