@@ -2,6 +2,7 @@
 
 python examples/convergence.py                              # every run, then a table and a plot; needs a GPU
 python examples/convergence.py --runs fp32 fp8 --out DIR    # finished runs in DIR are not repeated
+python examples/convergence.py --all-kernels --out DIR      # with dropout, padding and a large vocabulary
 python examples/convergence.py --plot --out DIR             # only the table and the plot
 python examples/convergence.py --tiny                       # a toy model, to try the script on a CPU
 """
@@ -32,6 +33,7 @@ import amp
 from amp.graph import init, layers, ops
 
 BYTES = 256
+PADDING = -1
 EVALUATIONS = 8
 Record = dict[str, Any]  # What one run leaves in its JSON file.
 
@@ -47,9 +49,18 @@ class Settings(NamedTuple):
     steps: int = 2000
     learning_rate: float = 1e-3
     validation_batches: int = 64
+    dropout: float = 0  # Of attention's weights and of each branch.
+    padding: float = 0  # The most of a window that is cut off.
+    token_bytes: int = 1
+
+    @property
+    def window_bytes(self) -> int:
+        return (self.length + 1) * self.token_bytes
 
 
 TINY = Settings(32, depth=1, heads=2, length=16, batch=8, steps=80, learning_rate=1e-2, validation_batches=4)
+# Pairs of bytes make 65,536 classes, enough for the kernels of the head and of the embedding.
+ALL_KERNELS: dict[str, Any] = {"dropout": 0.1, "padding": 0.25, "token_bytes": 2}
 
 
 class Run(NamedTuple):
@@ -77,12 +88,27 @@ def rotated(x: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
+def attention(query: Array, key: Array, value: Array, real: Array, settings: Settings) -> Array:
+    """`real` marks the tokens that are not padding."""
+    mask = real[:, None, None, :] if settings.padding else None
+    if not settings.dropout:
+        return ops.attention(query, key, value, mask=mask, causal=True)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) / math.sqrt(query.shape[-1])
+    visible = jnp.tri(real.shape[1], dtype=bool) & (True if mask is None else mask)
+    weights = layers.dropout(jax.nn.softmax(jnp.where(visible, scores, -1e9)), settings.dropout)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+
+
 def gpt(windows: Array, *, settings: Settings) -> Array:
-    """The mean loss of predicting each byte of `windows` from those before it. Plain fp32, with no cast."""
-    width = settings.width
+    """The mean loss of predicting each token of `windows` from those before it. Plain fp32, with no cast."""
+    width, classes, real = settings.width, BYTES**settings.token_bytes, windows != PADDING
     linear = functools.partial(layers.linear, bias=False, weight_init=init.normal(0.02))
-    residual = functools.partial(linear, weight_init=init.normal(0.02 / math.sqrt(2 * settings.depth)))
-    h = layers.embedding(windows[:, :-1], BYTES, width)
+
+    def residual(x: Array) -> Array:
+        branch = linear(x, width, weight_init=init.normal(0.02 / math.sqrt(2 * settings.depth)))
+        return layers.dropout(branch, settings.dropout)
+
+    h = layers.embedding(jnp.where(real, windows, 0)[:, :-1], classes, width)
     for block in range(settings.depth):
         with layers.scope(f"block_{block}"):
             mixed = linear(layers.layer_norm(h), 3 * width).reshape(*h.shape[:2], 3 * settings.heads, -1)
@@ -90,10 +116,10 @@ def gpt(windows: Array, *, settings: Settings) -> Array:
             # With learned positions, a GPT learns to copy suddenly and at a step that depends on chance,
             # which would drown the effect of precision. Rotary positions bring that forward.
             query, key = rotated(layers.rms_norm(query)), rotated(layers.rms_norm(key))
-            h += residual(ops.attention(query, key, value, causal=True).reshape(h.shape), width)
-            h += residual(linear(layers.layer_norm(h), 4 * width, act="gelu"), width)
-    logits = linear(layers.layer_norm(h), BYTES, name="head")
-    return jnp.mean(ops.softmax_cross_entropy(logits, windows[:, 1:]))
+            h += residual(attention(query, key, value, real[:, :-1], settings).reshape(h.shape))
+            h += residual(linear(layers.layer_norm(h), 4 * width, act="gelu"))
+    logits = linear(layers.layer_norm(h), classes, name="head")
+    return ops.softmax_cross_entropy(logits, windows[:, 1:], ignore_index=PADDING).sum() / real[:, 1:].sum()
 
 
 @functools.cache
@@ -113,7 +139,12 @@ def corpus() -> tuple[np.ndarray, np.ndarray]:
 
 
 def windows_at(text: Array, starts: Array, settings: Settings) -> Array:
-    return text[starts[:, None] + jnp.arange(settings.length + 1)].astype(jnp.int32)
+    """Where a window starts also decides how much of it is padding."""
+    found = text[starts[:, None] + jnp.arange(settings.window_bytes)].astype(jnp.int32)
+    digits = found.reshape(len(starts), -1, settings.token_bytes)
+    tokens = (digits * BYTES ** jnp.arange(settings.token_bytes)).sum(-1)
+    last = settings.length - starts % (1 + int(settings.padding * settings.length))
+    return jnp.where(jnp.arange(settings.length + 1) <= last[:, None], tokens, PADDING)
 
 
 @functools.cache
@@ -121,11 +152,14 @@ def evaluator(settings: Settings) -> Callable[[dict[str, Array]], Array]:
     """The validation loss of some weights. Every run is scored in fp32, on the same evenly spread windows."""
     net, text = amp.model(functools.partial(gpt, settings=settings), level="O0"), corpus()[1]
     count = settings.validation_batches * settings.batch
-    starts = np.linspace(0, len(text) - settings.length - 1, count, dtype=np.int32)
+    starts = np.linspace(0, len(text) - settings.window_bytes, count, dtype=np.int32)
 
     @jax.jit
     def loss(text: Array, starts: Array, params: dict[str, Array]) -> Array:
-        return jax.lax.map(lambda s: net.apply(params, {}, windows_at(text, s, settings))[0], starts).mean()
+        def of_batch(starts: Array) -> Array:
+            return net.apply(params, {}, windows_at(text, starts, settings), training=False)[0]
+
+        return jax.lax.map(of_batch, starts).mean()
 
     return functools.partial(loss, jnp.asarray(text), jnp.asarray(starts.reshape(-1, settings.batch)))
 
@@ -145,7 +179,8 @@ def trainer(policy: amp.Policy, settings: Settings) -> tuple[Any, Any, Callable[
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, opt_state: Any, text: Array, starts: Array) -> tuple[Any, Any, Array]:
         scale = amp.scaler_state(opt_state).scale if scaled else 1.0
-        params, _, opt_state, loss = train_step(params, {}, opt_state, windows_at(text, starts, settings))
+        windows, key = windows_at(text, starts, settings), jax.random.key(starts[0])
+        params, _, opt_state, loss = train_step(params, {}, opt_state, windows, key=key)
         return params, opt_state, jnp.array([loss, scale])
 
     return net, optimizer, step
@@ -166,8 +201,8 @@ def train(run: Run, settings: Settings) -> Record:
 
     params, _ = net.init(jax.random.key(run.seed), example)
     opt_state, text, evaluate = optimizer.init(params), jnp.asarray(corpus()[0]), evaluator(settings)
-    shape = (settings.steps, settings.batch)
-    batches = np.random.default_rng(run.seed).integers(len(text) - settings.length, size=shape, dtype="int32")
+    shape, places = (settings.steps, settings.batch), len(text) - settings.window_bytes + 1
+    batches = np.random.default_rng(run.seed).integers(places, size=shape, dtype="int32")
     scored = {math.ceil(settings.steps * (i + 1) / EVALUATIONS) for i in range(EVALUATIONS)}
     history, validation, started = [], {}, time.perf_counter()
     for done, starts in enumerate(batches, 1):  # Nothing here waits for a result from the device.
@@ -211,10 +246,12 @@ def finished(folder: Path) -> dict[str, Record]:
 
 
 def require_comparable(records: dict[str, Record], wanted: dict[str, Any], folder: Path) -> None:
+    defaults = Settings()._asdict()  # A record may lack a setting that has its default.
+    wanted = defaults | wanted
     for name, record in records.items():
         if differences := [
             f"{key}={found}, not {wanted.get(key)}"
-            for key, found in record["conditions"].items()
+            for key, found in (defaults | record["conditions"]).items()
             if found != wanted.get(key)
         ]:
             sys.exit(f"The run {name} in {folder} has {'; '.join(differences)}. Use another --out folder.")
@@ -248,8 +285,8 @@ def plot(records: dict[str, Record]) -> Figure:
             gap.plot(steps, 100 * (losses / reference - 1), marker=".", **style)
         if record["scales"]:
             scale.step(range(1, count + 1), np.log2(record["scales"]), where="post", **style)
-    training.set(title="Training loss, moving average", ylabel="nats per byte")
-    validation.set(title="Validation loss", ylabel="nats per byte")
+    training.set(title="Training loss, moving average", ylabel="nats per token")
+    validation.set(title="Validation loss", ylabel="nats per token")
     gap.set(title="Validation loss against fp32", xlabel="step", ylabel="%")
     scale.set(title="Loss scale of the fp16 runs", xlabel="step", ylabel="log2 of the scale")
     validation.legend()
@@ -265,10 +302,12 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Record]:
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS), help="default: all")
     parser.add_argument("--out", type=Path, metavar="DIR", default="convergence", help="default: %(default)s")
     parser.add_argument("--steps", type=int, help=f"default: {Settings().steps}")
+    parser.add_argument("--all-kernels", action="store_true", help="add dropout, padding and 65,536 classes")
     parser.add_argument("--plot", action="store_true", help="train nothing")
     parser.add_argument("--tiny", action="store_true", help="a toy model, for a CPU")
     args = parser.parse_args(argv)
     settings = TINY if args.tiny else Settings()
+    settings = settings._replace(**ALL_KERNELS) if args.all_kernels else settings
     if args.steps is not None:
         if args.steps < 1:
             parser.error("--steps must be at least 1")

@@ -7,7 +7,8 @@ import workloads
 TEXTBOOK = ("gpt2", "resnet50", "unet")
 FLAX = ("llama", "gemma", "moe", "bert", "vit", "convnext")
 DECODING = ("decode-loop", "decode-call")
-NAMES = (*TEXTBOOK, "wide-gpt", *FLAX, *DECODING)  # The wide GPT is there for FP8.
+# The wide GPT is there for FP8, and the second Llama for layers in a loop. PyTorch runs neither.
+NAMES = (*TEXTBOOK, "wide-gpt", *FLAX, "llama-scan", *DECODING)
 
 
 def load(name: str, tiny: bool = False) -> Any:

@@ -15,7 +15,7 @@ import amp
 Make = Callable[[Any], Callable[..., Any]]  # From a workload to its loss, or to its decoding function.
 MODELS = (*TEXTBOOK, *FLAX)
 # cuDNN cannot cap Gemma's scores, and JAX does not expose its dropout, which BERT needs.
-CUDNN = ("llama", "moe", "vit")
+CUDNN = ("llama", "llama-scan", "moe", "vit")
 
 
 class Contender(NamedTuple):
@@ -68,14 +68,14 @@ def for_cudnn(fn: Any, *arguments: Any) -> Any:
 
 
 TRAINING = {
-    "fp32": Contender(lambda workload: workload.reference(), (*MODELS, "wide-gpt")),
+    "fp32": Contender(lambda workload: workload.reference(), (*MODELS, "wide-gpt", "llama-scan")),
     "jmp": Contender(cast_everything, TEXTBOOK),
     "hand-tuned": Contender(lambda workload: workload.written(hand_tuned), TEXTBOOK),
     # Llama's attention weights alone would take 48 GiB without cuDNN.
     "flax-bf16": Contender(flax_bf16, [name for name in FLAX if name != "llama"]),
     "flax-cudnn": Contender(flax_cudnn, CUDNN),
     "O1": Contender(ours()),
-    "O2": Contender(ours(level="O2"), (*MODELS, "wide-gpt")),
+    "O2": Contender(ours(level="O2"), (*MODELS, "wide-gpt", "llama-scan")),
     "O2-fp16": Contender(ours(level="O2", dtype="float16"), TEXTBOOK, scaled=True),
     # An E5M2 gradient has three significant bits, so each rounding is off by about 5%.
     "O2-fp8": Contender(ours(level="O2", dtype="float8"), ["gpt2", "wide-gpt", "llama"], coarseness=6),
@@ -103,7 +103,7 @@ def labels(name: str) -> list[str]:
 
 def needs(name: str, label: str) -> list[str]:
     """The packages that a contender needs on a workload, beyond ampgraph's own."""
-    flax = ["flax"] * (name in (*FLAX, *catalogue.DECODING))
+    flax = ["flax"] * (name not in (*TEXTBOOK, "wide-gpt"))
     if label in TORCH:
         return [*flax, "torch", *["timm" if name in ("vit", "convnext") else "transformers"] * (name in FLAX)]
     return flax + ["jmp"] * (label == "jmp")

@@ -37,6 +37,7 @@ class Config:
     dtype: Any = jnp.float32
     cudnn: bool = False
     remat: bool = False
+    scanned: bool = False  # The layers are stacked, and run in a loop. Not with windows or a cache.
 
 
 def rotate(x: Array, positions: Array, base: float) -> Array:
@@ -162,7 +163,12 @@ class Decoder(nn.Module):
         embed = nn.Embed(c.vocabulary, c.width, dtype=c.dtype, name="embed")
         x = embed(tokens) * c.width**0.5 if c.gemma else embed(tokens)
         block, written = nn.remat(Block) if c.remat else Block, []
-        for i in range(c.depth):
+        if c.scanned:
+            loop = nn.scan(
+                block, {"params": 0}, split_rngs={"params": True}, in_axes=nn.broadcast, length=c.depth
+            )
+            x, _ = loop(c, name="blocks")(x, positions, causal, None)
+        for i in range(0 if c.scanned else c.depth):
             mask = causal & (distance < c.window) if c.gemma and i % 2 == 0 else causal
             x, cache = block(c, name=f"block{i}")(x, positions, mask, caches[i] if caches else None)
             written.append(cache)

@@ -29,7 +29,7 @@ def _redrawn(params: Params, key: Array) -> Params:
     They are cut from one draw, because a draw for each takes minutes to compile.
     """
     flat = flatten_dict(params)
-    weights = {path: x for path, x in flat.items() if x.ndim > 1 and path[-1] != "bias"}
+    weights = {path: x for path, x in flat.items() if x.ndim > 1 and path[-1] not in ("bias", "scale")}
     ends = list(itertools.accumulate(x.size for x in weights.values()))
     noise = lax.optimization_barrier(0.02 * jax.random.normal(key, ends[-1:]))
     for (path, x), end in zip(weights.items(), ends, strict=True):
@@ -190,6 +190,7 @@ _CONVNEXT = encoders.ConvConfig(depths=(3, 3, 9, 3), widths=(96, 192, 384, 768),
 WORKLOADS: dict[str, Any] = {
     # Sixteen gated layers amplify rounding: in bf16 its gradient is off by 4 to 5%, under PyTorch too.
     "llama": next_token(_LLAMA, batch=4, length=2048, tolerance=2 * SMOOTH),
+    "llama-scan": next_token(dataclasses.replace(_LLAMA, scanned=True), 4, 2048, tolerance=2 * SMOOTH),
     "gemma": next_token(_GEMMA, batch=2, length=4096),
     # Rounding flips a router's closest choices, as it flips a ReLU.
     "moe": next_token(_MOE, batch=4, length=2048, tolerance=KINKED),
@@ -202,6 +203,7 @@ _SMALL = decoders.Config(depth=1, width=32, heads=4, kv_heads=2, head_size=16, h
 _NARROW = encoders.ConvConfig(depths=(1, 1, 1, 1), widths=(16, 16, 16, 32), classes=10)
 TINY: dict[str, Any] = {
     "llama": next_token(_SMALL, batch=2, length=16),
+    "llama-scan": next_token(dataclasses.replace(_SMALL, depth=2, scanned=True), batch=2, length=16),
     "gemma": next_token(dataclasses.replace(_SMALL, gemma=True, window=4), batch=2, length=16),
     "moe": next_token(dataclasses.replace(_SMALL, experts=4), batch=4, length=32, tolerance=KINKED),
     "bert": masked_tokens(encoders.Config(1, 32, 2, classes=1031, dropout=0.1), batch=4, length=16),

@@ -110,6 +110,14 @@ def test_decoding_chooses_what_the_whole_model_predicts(run):
     np.testing.assert_array_equal(text[:, 2:], np.argmax(np.asarray(logits), -1)[:, 1:-1])
 
 
+def test_the_scanned_llama_is_the_unrolled_one(run):
+    workload = run.catalogue.load("llama-scan", tiny=True)
+    params = random_params(workload)
+    layers = {f"block{i}": jax.tree.map(lambda x, i=i: x[i], params["blocks"]) for i in range(2)}
+    unrolled = jax.jit(workload.written(scanned=False))(params | layers, *workload.batch())
+    np.testing.assert_allclose(jax.jit(workload.written())(params, *workload.batch()), unrolled, rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["moe", "vit"])
 def test_the_peers_shortcuts_for_cudnn_keep_the_loss(run, cudnn_anywhere, name):
     workload = run.catalogue.load(name, tiny=True)

@@ -5,8 +5,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from hopper import stand_ins_expected
 
 import amp
+from amp.graph._kernels import lookup
 from examples import convergence
 
 
@@ -38,3 +40,20 @@ def test_the_full_model_has_ten_million_parameters() -> None:
     net = amp.model(functools.partial(convergence.gpt, settings=convergence.Settings()))
     params, _ = jax.eval_shape(net.init, jax.random.key(0), np.zeros((1, 9), np.int32))
     assert sum(weight.size for weight in params.values()) > 10_000_000
+
+
+@stand_ins_expected
+def test_all_kernels_puts_them_to_use(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(lookup, "most_devices", lambda _: 1)
+    settings = convergence.Settings(depth=1, **convergence.ALL_KERNELS)
+    net = amp.model(functools.partial(convergence.gpt, settings=settings), level="O2", device="H100")
+    fusions = net.report(np.zeros((settings.batch, settings.length + 1), np.int32)).fusions
+    made = {kind: detail for kind, is_made, detail in fusions if is_made}
+    assert made.keys() >= {"mlp", "layer-norm", "lookup"}
+    assert "drawing dropout" in made["attention"] and "skipping rows" in made["cross-entropy"]
+
+
+def test_a_window_holds_pairs_of_bytes_and_then_padding() -> None:
+    settings = convergence.Settings(length=4, padding=0.5, token_bytes=2)
+    windows = convergence.windows_at(np.arange(20, dtype=np.uint8), np.array([0, 2]), settings)
+    assert windows.tolist() == [[256, 770, 1284, 1798, 2312], [770, 1284, 1798, -1, -1]]
