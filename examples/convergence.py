@@ -59,7 +59,7 @@ class Settings(NamedTuple):
 
 
 TINY = Settings(32, depth=1, heads=2, length=16, batch=8, steps=80, learning_rate=1e-2, validation_batches=4)
-# Pairs of bytes make 65,536 classes, enough for the kernels of the head and of the embedding.
+# Pairs of bytes make 65,536 classes, enough for the head's kernel.
 ALL_KERNELS: dict[str, Any] = {"dropout": 0.1, "padding": 0.25, "token_bytes": 2}
 
 

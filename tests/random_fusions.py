@@ -238,11 +238,11 @@ def pooling(rng):
 
 
 def lookup(rng):
-    shape, extra = [rng.randint(1, 2) for _ in range(rng.randint(1, 3))], reader(rng)
+    shape = [rng.randint(1, 2) for _ in range(rng.randint(1, 3))]
     mode = rng.choice([{}, {"mode": "clip"}, {"mode": "fill", "fill_value": 1}])
 
     def fn(table, ids):
-        return jnp.tanh(table.at[ids].get(**mode)), extra(table)
+        return jnp.tanh(table.at[ids].get(**mode)), jnp.tanh(table)
 
     ids = np.random.default_rng(rng.randrange(99)).choice([-70, -1, 0, 3, 3, 59, 60], shape)
     return fn, spoiled(rng, normal(rng.randrange(99), 60, 7)), ids

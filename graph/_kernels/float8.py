@@ -116,7 +116,7 @@ def _rows(settings: Float8, rank: int) -> int | None:
 
 
 def _forward(settings: Float8, *operands: Array, turns: bool = False) -> list[Array]:
-    """The residuals are the right operand's `Quantised`, and then the left one's."""
+    """The residuals are the right operand's `Quantised`, and then the left one's, whose length varies."""
     rows = _rows(settings, operands[0].ndim) if turns else None
     a = _quantised(operands[0], _E4M3, is_weight=settings.weight == 0, leading=rows)
     b = _quantised(operands[1], _E4M3, is_weight=settings.weight == 1)

@@ -106,7 +106,7 @@ def _at_winners(pool: Pool, winners: Array, x: Array) -> Array:
 
 
 def _cells(pool: Pool, x: Array, counts: Sequence[int]) -> tuple[Array, dict[int, int]]:
-    """So many along each axis. A strided axis is followed by a new one, whose position is also given."""
+    """`x` cut into `counts` cells, and for each strided axis, the new one that runs within a cell."""
     sizes = zip(pool.padding, counts, pool.strides, x.shape, strict=True)
     widths = [(low, count * step - low - size, 0) for (low, _), count, step, size in sizes]
     cells, inside = lax.pad(x, np.zeros((), x.dtype), widths), dict[int, int]()

@@ -266,3 +266,18 @@ def test_a_pools_gradient_is_jaxs_for_any_window_and_stride(window, strides, pad
     assert fused_nodes(autocast(fn), "pooling", x)
     got, wanted = compiled(lambda x: [with_gradient(f)(x) for f in (autocast(fn), fn)])(x)
     assert distance(got, wanted) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["lookup"])
+@pytest.mark.parametrize("examples", [3, 30], ids=["few", "too many for the kernel"])
+def test_examples_under_vmap_share_one_gradient_of_a_table(kind, examples):
+    def fn(table, ids):
+        return jnp.sin(table[ids]).sum() + jnp.tanh(table).sum()
+
+    def gradient(fn):
+        return jax.grad(lambda table, ids: jax.vmap(jax.jit(fn), (None, 1))(table, ids).sum())
+
+    args = normal(0, 40, 8), np.random.default_rng(0).integers(-3, 42, (4, examples))
+    assert fused_nodes(autocast(fn), kind, args[0], args[1][:, 0])
+    assert f"{examples}x40x8" not in jax.jit(gradient(autocast(fn))).lower(*args).as_text()
+    assert_agrees(gradient, autocast(fn, dtype="float16"), fn, *args)

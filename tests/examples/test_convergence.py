@@ -8,7 +8,6 @@ import pytest
 from hopper import stand_ins_expected
 
 import amp
-from amp.graph._kernels import lookup
 from examples import convergence
 
 
@@ -43,13 +42,12 @@ def test_the_full_model_has_ten_million_parameters() -> None:
 
 
 @stand_ins_expected
-def test_all_kernels_puts_them_to_use(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(lookup, "most_devices", lambda _: 1)
+def test_all_kernels_puts_them_to_use() -> None:
     settings = convergence.Settings(depth=1, **convergence.ALL_KERNELS)
     net = amp.model(functools.partial(convergence.gpt, settings=settings), level="O2", device="H100")
     fusions = net.report(np.zeros((settings.batch, settings.length + 1), np.int32)).fusions
     made = {kind: detail for kind, is_made, detail in fusions if is_made}
-    assert made.keys() >= {"mlp", "layer-norm", "lookup"}
+    assert made.keys() >= {"mlp", "layer-norm"}
     assert "drawing dropout" in made["attention"] and "skipping rows" in made["cross-entropy"]
 
 

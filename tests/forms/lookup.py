@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from mixed import normal
 
 from amp._passes.fusions import lookup as fusion
@@ -12,16 +13,21 @@ STRAY = np.array([[5, -1, 39, 40], [-41, 5, 99, 0]], np.int32)
 
 
 def case(fn, ids=IDS, shape=(40, 8)):
-    return fn, normal(0, *shape), ids
+    """With another reader of the whole table."""
+    return lambda table, ids: (fn(table, ids), jnp.tanh(table).sum(0)), normal(0, *shape), ids
 
 
 def tied(table, ids):
     return jnp.tanh(table[ids]) @ table.T
 
 
+def in_a_loop(table, ids):
+    return lax.map(lambda row: table[row], ids) @ table.T
+
+
 SPELLINGS = {
     "indexed": case(lambda table, ids: table[ids]),
-    "tied to a head": case(tied),
+    "tied to a head": (tied, normal(0, 40, 8), IDS),
     "ours": case(lambda table, ids: ops.embedding(ids, table)),
     "unsigned": case(lambda table, ids: table[ids], IDS.astype(np.uint8)),
     "out of range": case(lambda table, ids: table[ids], STRAY),
@@ -30,6 +36,8 @@ SPELLINGS = {
 }
 NEAR_MISSES = {
     "most of the rows": (case(lambda table, ids: table[ids], np.tile(IDS, 4)), "32 rows of only 40"),
+    "no other reader": ((lambda table, ids: table[ids], normal(0, 40, 8), IDS), "no head shares"),
+    "in a loop": ((in_a_loop, normal(0, 40, 8), IDS), "no head shares"),
     "a small table": (case(lambda table, ids: table[ids], shape=(40, 4)), None),
     "columns": (case(lambda table, ids: table[:, ids], shape=(8, 40)), None),
     "parts of rows": (case(lambda table, ids: table[ids, :4]), None),

@@ -1,4 +1,4 @@
-"""Rows that are picked from a large fp32 table, as an embedding picks them."""
+"""Rows that are picked from a large fp32 table, as an embedding picks them from one that a head shares."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,9 @@ from jax import lax
 
 from ...graph._ir import FLOAT32, Node
 from ...graph._kernels.lookup import SUMMED_ROWS, Lookup
-from ..matching.pattern import Context, Fusion, Match
+from ...lists._lists import PARTS
+from ..matching.pattern import Context, Fusion, Match, Mismatch
+from ..moves import LOOKUPS
 
 # The gradient of a smaller table stays in the cache.
 FEWEST_ELEMENTS = 2**24
@@ -26,8 +28,12 @@ def _takes_rows(node: Node) -> bool:
     return by_row and node.attrs["slice_sizes"] == (1, table.shape[-1])
 
 
-def _match(found: Sequence[Node], _: Context) -> Match:
+def _match(found: Sequence[Node], context: Context) -> Match:
     (node,) = found
+    # The gather runs over the whole table. In a loop, which may lie outside this graph, JAX's scatter would
+    # touch only a few rows on each trip, unless the table's gradient is dense anyway.
+    if all(reader.op in LOOKUPS | PARTS for reader in context.index.readers[node.inputs[0]]):
+        raise Mismatch("no head shares its table, so the gradient is as well left to a scatter")
     if node.op == "embedding":
         mode, fill = lax.GatherScatterMode.FILL_OR_DROP, None  # A row of NaN.
     else:

@@ -112,7 +112,7 @@ class Plan:
 
     @property
     def has_biases(self) -> bool:
-        """In the projections that the kernel computes itself."""
+        """Whether the kernel computes the projections itself, and any of them has a bias."""
         return self.projection is not None and any(self.projection.biases)
 
     def shape(self, grouping: Grouping) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ def misfit(plan: Plan) -> str | None:
 def with_projection(forward: Function, backward: Function) -> tuple[Function, Function]:
     """A kernel's two functions, from those that are given the joint.
 
-    `backward` gives the joint bias's gradient last, as summing the joint's would take a pass over memory.
+    `backward` also gives the biases' gradient, last. Summing it here would take a pass over memory.
     """
 
     def projected_forward(plan: Plan, *operands: Array) -> Any:

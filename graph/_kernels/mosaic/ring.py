@@ -109,6 +109,7 @@ def wait_until_empty(loop: Loop, filled: Array) -> None:
 
 
 def wait_for_turn(loop: Loop, warpgroup: Array, is_first: Array) -> None:
+    """Until the other warpgroup has started the last products of the tile before."""
     if loop.tiling.is_ordered:
         when(~is_first)(lambda: mg.barrier_wait(loop.ring.turns.at[warpgroup]))
 
@@ -116,7 +117,10 @@ def wait_for_turn(loop: Loop, warpgroup: Array, is_first: Array) -> None:
 def multiply(
     loop: Loop, span: Span, warpgroup: Array, before: Array, is_last: Array, *, trimmed: bool
 ) -> list[list[Array]]:
-    """A warpgroup's tile of each product, by 64 rows. If `trimmed`, the span may start and end in a slot."""
+    """A warpgroup's tile of each product, by 64 rows. If `trimmed`, the span may start and end in a slot.
+
+    No turn follows if this `is_last` among the thread block's tiles.
+    """
     tiling, steps = loop.tiling, span.steps
     panels = [pl.ds(row, PANEL) for row in range(0, tiling.rows, PANEL)]
 
@@ -149,7 +153,8 @@ def multiply(
             for accumulator, pair in zip(others, rest, strict=True):
                 mg.wgmma(accumulator, *pair)
 
-            # After the loop, the compiler would put much of the epilogue first, while the copies wait.
+            # The last slot is released in here. After the loop, the compiler would move much of the epilogue
+            # ahead of that, and the copies for the next tile would wait.
             @when(step == steps - 1)
             def _() -> None:
                 end_turn()

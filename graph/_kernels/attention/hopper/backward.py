@@ -49,7 +49,10 @@ def query_gradient(
     exact_delta: bool,
     summed: bool,
 ) -> list[Array]:
-    """With the statistics' four lines, and its sum if `summed`. An `exact_delta` is summed from P * dP."""
+    """The gradient, the statistics' four lines, and the gradient's sum along the length if `summed`.
+
+    With `exact_delta`, that line is summed from P * dP.
+    """
     plan, (batch, heads, _, padded) = call.plan, statistics.shape
     job = Job(
         "flash_query_gradient",
