@@ -15,7 +15,7 @@ from stock_models import import_nnx
 import amp
 from amp._bench import bench, race, step, table
 from amp._bench.memory import is_out_of_memory
-from amp.graph._device import Device
+from amp.graph._device import Device, default_device
 
 ROOT = Path(__file__).parents[2]
 QUICK = "--rounds 2 --seconds 0"
@@ -108,7 +108,8 @@ def test_the_suffix_of_the_output_picks_json_and_a_seed_repeats(tmp_path):
 
 
 def test_a_decorated_target_keeps_its_options_and_its_fp32_is_fp32():
-    fp32, mixed = document("decorated", "--level O2")["contenders"][:2]
+    fp32, mixed, *others = document("decorated", "--level O2")["contenders"]
+    assert [row["name"] for row in others] == ["O2 float8"] * default_device().has_float8
     assert (mixed["name"], mixed["policy"]["deny"]) == ("O2 float16", ["tanh"])
     assert fp32["half_flops_share"] == 0 and mixed["half_flops_share"] == 1
 
@@ -144,7 +145,8 @@ def test_a_model_takes_its_parameters_from_a_file(tmp_path):
     params, _ = jax.eval_shape(bench_targets.built.init, jax.random.key(0), tokens, tokens)
     np.savez(tmp_path / "p.npz", **{name: np.full(x.shape, np.nan, "f") for name, x in params.items()})
     found = run("built", f"--level O1 --no-backward -i 'i32[16]' 'i32[16]' --params {tmp_path / 'p.npz'}")
-    assert [(row["status"], row["speedup"]) for row in found["contenders"][:2]] == [("not finite", None)] * 2
+    wanted = [("not finite", None)] * 2 + [("skipped", None)] * default_device().has_float8
+    assert [(row["status"], row["speedup"]) for row in found["contenders"]] == wanted
     assert says(found, "fp32 itself is not finite") and not says(found, "fresh")
 
 
@@ -185,7 +187,8 @@ def test_what_runs_only_forward_says_so(name, note):
 
 def test_running_twice_with_one_key_is_no_reuse_to_bench_or_check():
     with jax.debug_key_reuse(True):
-        assert [row["status"] for row in run("dropout", "--level O1")["contenders"][:2]] == ["ok", "ok"]
+        wanted = ["ok", "ok"] + ["skipped"] * default_device().has_float8
+        assert [row["status"] for row in run("dropout", "--level O1")["contenders"]] == wanted
         fn, args = bench_targets.dropout()
         assert amp.check(fn, *args).ok
         assert jax.random.bits(args[2]).shape == ()  # The caller's key is still fresh.
