@@ -168,9 +168,10 @@ class Decoder(nn.Module):
                 block, {"params": 0}, split_rngs={"params": True}, in_axes=nn.broadcast, length=c.depth
             )
             x, _ = loop(c, name="blocks")(x, positions, causal, None)
-        for i in range(0 if c.scanned else c.depth):
-            mask = causal & (distance < c.window) if c.gemma and i % 2 == 0 else causal
-            x, cache = block(c, name=f"block{i}")(x, positions, mask, caches[i] if caches else None)
-            written.append(cache)
+        else:
+            for i in range(c.depth):
+                mask = causal & (distance < c.window) if c.gemma and i % 2 == 0 else causal
+                x, cache = block(c, name=f"block{i}")(x, positions, mask, caches[i] if caches else None)
+                written.append(cache)
         logits = embed.attend(nn.RMSNorm(dtype=c.dtype, name="norm")(x)).astype(jnp.float32)
         return c.logit_cap * jnp.tanh(logits / c.logit_cap) if c.gemma else logits, written

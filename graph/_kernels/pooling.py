@@ -89,7 +89,7 @@ def _at_winners(pool: Pool, winners: Array, x: Array) -> Array:
     # The number of each element's place in a span that starts with its cell.
     weights = [math.prod(pool.span[axis + 1 :]) for axis in range(x.ndim)]
     places = sum(lax.broadcasted_iota(INT, cells.shape, at) * weights[axis] for axis, at in inside.items())
-    # XLA reads a padded array an element at a time, and one that is stored with its margins in vectors.
+    # XLA tests the bounds at every read of a padded array, unless it is stored with its margins.
     stored = lax.optimization_barrier if any(margins) else lambda array: array
     framed = stored(jnp.pad(winners, [(margin, margin) for margin in margins], constant_values=-1))
 

@@ -15,7 +15,7 @@ FEWEST_ELEMENTS = 2**24
 
 
 def _find(node: Node, _: Context) -> Sequence[Node] | None:
-    if node.op not in ("gather", "embedding") or not all(value.is_static for value in node.inputs):
+    if node.op not in LOOKUPS or not all(value.is_static for value in node.inputs):
         return None
     table, indices = node.inputs
     is_large = table.dtype == FLOAT32 and table.size >= FEWEST_ELEMENTS and indices.size

@@ -50,7 +50,6 @@ def pull_back(
     """
     tilings, data = _tilings(call), (call.query, call.key, call.value)
     found: dict[int, Array] = {}
-    summed = call.plan.has_biases
 
     def targets(*which: int) -> dict[int, Any]:
         """Each kernel goes on with the array that the last one began."""
@@ -58,15 +57,13 @@ def pull_back(
         return {i: _like(data[i], *begun[-1:]) for i in which}
 
     found[0], lines, *sums = query_gradient(
-        call, tilings.of_query, targets(0)[0], out, cotangent, statistics, drawn, exact_delta, summed
+        call, tilings.of_query, targets(0)[0], out, cotangent, statistics, drawn, exact_delta
     )
     rest = (
         [(tilings.of_key, [1]), (tilings.of_value, [2])] if tilings.of_value else [(tilings.of_key, [1, 2])]
     )
     for tiling, which in rest:
-        results = key_gradients(
-            call, tiling, cotangent, lines, drawn, summed, *map(targets(*which).get, (1, 2))
-        )
+        results = key_gradients(call, tiling, cotangent, lines, drawn, *map(targets(*which).get, (1, 2)))
         found.update(zip(which, results, strict=False))
         sums += results[len(which) :]
     last = [x for i, x in found.items() if isinstance(data[i], Part)][-1:]

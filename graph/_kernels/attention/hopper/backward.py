@@ -47,11 +47,10 @@ def query_gradient(
     statistics: Array,
     drawn: Sequence[Array],
     exact_delta: bool,
-    summed: bool,
 ) -> list[Array]:
-    """The gradient, the statistics' four lines, and the gradient's sum along the length if `summed`.
+    """The gradient, the statistics' four lines, and the gradient's sum if the plan `has_biases`.
 
-    With `exact_delta`, that line is summed from P * dP.
+    With `exact_delta`, the line of deltas is summed from P * dP.
     """
     plan, (batch, heads, _, padded) = call.plan, statistics.shape
     job = Job(
@@ -63,7 +62,7 @@ def query_gradient(
         results=[target],
         side_results=[jax.ShapeDtypeStruct((batch, heads, 4, padded), FLOAT)],
         direct={"statistics": statistics},
-        summed=summed,
+        summed=plan.has_biases,
     )
     job = completed(job, call, drawn=drawn)
 
@@ -112,10 +111,9 @@ def key_gradients(
     cotangent: Array,
     lines: Array,
     drawn: Sequence[Array],
-    summed: bool,
     *targets: Target | None,
 ) -> list[Array]:
-    """Of the key and of the value, if each has a target, and then their sums if they are `summed`.
+    """Of the key and of the value, if each has a target, and then their sums if the plan `has_biases`.
 
     A wide head has registers for only one at a time.
     """
@@ -128,7 +126,7 @@ def key_gradients(
         streamed=[call.query, cotangent],
         results=wanted,
         strips={"lines": Strip(lines, 4)},
-        summed=summed,
+        summed=plan.has_biases,
     )
     job = completed(job, call, drawn=drawn)
 
