@@ -19,7 +19,7 @@ from jax import Array, lax
 from .. import hopper
 from ..convolution import LANES
 from ..terms import FLOAT
-from .registers import Ref, kernel_call, mg, pl
+from .registers import Ref, either, kernel_call, mg, pl, when
 
 Pair = tuple[int, int]
 Row = list[Array]  # A vector for each column, with an element for each thread.
@@ -104,7 +104,7 @@ def convolve(
             mg.commit_smem()
             done = staged.at[chunk & 1]
             part = _part(target, done, place, chunk * tiles.rows, 0, tiles)
-            pl.when(chunk >= 0)(lambda: mg.copy_smem_to_gmem(done, part))
+            when(chunk >= 0)(lambda: mg.copy_smem_to_gmem(done, part))
             return sums
 
         sweep(work, [[offset] * tiles.strip] * (height - 1))
@@ -149,7 +149,7 @@ def parameter_gradients(
             def step(chunk: Array, slot: Array, i: Array, carry: tuple[Row, list[Row]]) -> Any:
                 (*sums, total), rows = carry[0], [_load(buffers[1], slot, i), *carry[1]]
                 reads = chunk * tiles.rows + i >= first_read
-                sums = lax.cond(reads, functools.partial(multiply, slot, i, rows), list, sums)
+                sums = either(reads, functools.partial(multiply, slot, i, rows), list, sums)
                 return [*sums, functools.reduce(lax.add, rows[0], total)], rows[:-1]
 
             def work(chunk: Array, slot: Array, carry: Any) -> Any:
@@ -250,7 +250,7 @@ def _start(
     def visit(work: Callable[[Array, Array, Any], Any], chunk: Array, carry: Any) -> Any:
         mg.barrier_wait(filled.at[slot_of(chunk)])
         carry = work(chunk, slot_of(chunk), carry)
-        pl.when(chunk + tiling.stages < chunks.stop)(lambda: fill(chunk + tiling.stages))
+        when(chunk + tiling.stages < chunks.stop)(lambda: fill(chunk + tiling.stages))
         return carry
 
     first, stop = jnp.int32(chunks.start), jnp.int32(chunks.stop)

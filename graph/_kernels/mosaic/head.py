@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from ..logits import RUN, Logits
 from ..products import PRODUCTS
@@ -22,7 +22,19 @@ from .epilogue import as_it_is, inner_first, right_factor
 from .exponentials import REFERENCE
 from .gemm import launch
 from .job import SHAPE, Job, Tile
-from .registers import PANEL, VECTORS, cut_off, evaluated, exp, iota, mg, needs_exact_math, padded, spread
+from .registers import (
+    PANEL,
+    VECTORS,
+    cut_off,
+    either,
+    evaluated,
+    exp,
+    iota,
+    mg,
+    needs_exact_math,
+    padded,
+    spread,
+)
 from .ring import Factor
 from .staging import Piece
 from .tiling import LARGE, Tiling, of_rows
@@ -62,7 +74,7 @@ def _at_labels(
     def some() -> Array:
         return work(iota(SHAPE, 1) == known[_LABEL] - (tile.column + piece[1]))
 
-    result: Array = lax.cond(tile.marks[piece[0] // PANEL] != 0, some, lambda: otherwise)
+    result: Array = either(tile.marks[piece[0] // PANEL] != 0, some, lambda: otherwise)
     return result
 
 

@@ -15,8 +15,7 @@ from ..terms import BOOL, FLOAT, INT, Term, apply, constant, evaluate, fold, par
 
 pl, mg, RefUnion = mosaic_gpu()
 Ref = Any
-# The same, with types, for use as decorators.
-when: Callable[[Any], Callable[[Callable[[], Any]], None]] = pl.when
+# The same, with types, for use as a decorator.
 each_of: Callable[[Any, Any], Callable[[Callable[[Array], Any]], None]] = pl.loop
 
 # Operands are cut into panels of this many features: the 128 bytes that the matrix units read as one row.
@@ -24,6 +23,20 @@ PANEL = 64
 MATRIX = mg.Layout.WGMMA
 # The layouts of a vector with an element for each row, and for each column.
 VECTORS = (MATRIX.reduce(1), MATRIX.reduce(0))
+
+
+def either(
+    condition: Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    """`lax.cond`, which converts its boolean. For each such conversion, Mosaic's lowering starts `ptxas`."""
+    return lax.switch(lax.select(condition, np.int32(1), np.int32(0)), (if_false, if_true), *operands)
+
+
+def when(condition: Array | bool) -> Callable[[Callable[[], Any]], None]:
+    """`pl.when`, by way of `either`."""
+    if isinstance(condition, bool):
+        return lambda act: act() if condition else None
+    return lambda act: either(condition, act, lambda: None)
 
 
 def panel_width(dtype: Any) -> int:
@@ -112,7 +125,7 @@ def cut_off(x: Array, axis: int, length: Array, fill: float) -> Array:
     def cut() -> Array:
         return jnp.where(iota(x.shape, axis) < length, x, np.float32(fill))
 
-    result: Array = lax.cond(length < x.shape[axis], cut, lambda: x)
+    result: Array = either(length < x.shape[axis], cut, lambda: x)
     return result
 
 

@@ -23,7 +23,7 @@ from .. import hopper
 from ..rowwise import ELEMENTWISE, Extent, Result, extent_of, plainly, shape_of
 from ..rowwise_tiling import THREADS, VECTOR, Tiling, tiling_for
 from ..terms import BOOL, FLOAT, INT, Term, apply, constant, evaluate, fold
-from .registers import Ref, kernel_call, lowerable, mg, pl
+from .registers import Ref, kernel_call, lowerable, mg, pl, when
 
 _WARP = 32
 
@@ -156,7 +156,7 @@ def _kernel(job: _Job, *refs: Ref) -> None:
         ]
         if ring:  # Before the stores, which its fence would wait for.
             mg.commit_smem()
-            pl.when(step + tiling.stages < steps)(lambda: fill(step + tiling.stages))
+            when(step + tiling.stages < steps)(lambda: fill(step + tiling.stages))
         for result, ref in outputs.items():
             if result.extent is Extent.ROW:
                 x = _filled(found[result], (tiling.rows,), layout.reduce(1))

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...._compat import INTERPRETS_REGISTER_OPERANDS
-from ...mosaic.registers import Ref, RefUnion, column_sums, cut_off, in_place, kernel_call, mg, pl
+from ...mosaic.registers import Ref, RefUnion, column_sums, cut_off, in_place, kernel_call, mg, pl, when
 from ...terms import FLOAT
 from ..joint import Part
 
@@ -309,8 +309,8 @@ def _sweep(job: Job, memory: _Memory, scratch: _Scratch) -> Sweep:
         again = [views(buffers, warpgroup + (step >> 30), tiled=True) for buffers in scratch.held]
         carry = work(Block(place, is_open, again, streamed, strips), carry)
         has_successor = step + tiling.stages < steps
-        pl.when(has_successor)(lambda: release(slot))
-        pl.when(has_successor & (warpgroup == 0))(lambda: refill(step))
+        when(has_successor)(lambda: release(slot))
+        when(has_successor & (warpgroup == 0))(lambda: refill(step))
         return carry
 
     def visit(work: Callable[[Block, Any], Any], carry: Any) -> Any:
