@@ -231,9 +231,9 @@ CONTROL_FLOW = frozenset(
 
 # The kinds of fusion, in the order in which they claim nodes. Each is a module of `amp._passes.fusions`.
 FUSIONS = (
-    *("attention", "float8-mlp", "float8-projections", "float8", "cross-entropy", "mlp", "projections"),
-    *("ragged_dot", "permutation", "lookup", "padding", "pick", "layer-norm", "variance", "norm", "pooling"),
-    *("depthwise", "patches", "stem", "upsampling"),
+    *("attention", "float8-weights", "float8-mlp", "float8-projections", "float8", "cross-entropy", "mlp"),
+    *("projections", "ragged_dot", "permutation", "lookup", "padding", "pick", "layer-norm", "variance"),
+    *("norm", "pooling", "depthwise", "patches", "stem", "upsampling"),
 )
 # A precision rule, which reports list beside the fusions and `unfused` can switch off.
 CENTRING = "centring"

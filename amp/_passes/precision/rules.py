@@ -5,13 +5,15 @@ A user's override beats the dataflow rules here, and they beat the lists.
 
 import functools
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...graph._builder import GraphBuilder
+from ...graph._import import record
 from ...graph._index import Index
 from ...graph._ir import FLOAT32, HALF_TYPES, Decision, DType, Node, Value, dtypes_of
 from ...graph._op import OpCall
@@ -69,6 +71,18 @@ class Facts:
 
 def as_traced(node: Node, reason: str) -> Decision:
     return Decision(dtypes_of(node.inputs), dtypes_of(node.outputs), reason)
+
+
+def recorded(
+    builder: GraphBuilder, beside: Node, reason: str, fn: Any, *operands: Value
+) -> tuple[Value, ...]:
+    """Adds `fn`'s nodes to a graph that is decided already. They keep their dtypes."""
+    own = GraphBuilder()
+    with beside.origin.entered():
+        results = record(own, fn, *operands, origin=beside.origin)
+    for node in own.build().nodes:
+        builder.add(replace(node, decision=as_traced(node, reason)))
+    return results
 
 
 def decide(node: Node, have: Sequence[Any], facts: Facts) -> Decision | None:

@@ -16,7 +16,6 @@ from jax import Array, lax
 
 from ...graph import _compat
 from ...graph._builder import GraphBuilder
-from ...graph._import import record
 from ...graph._ir import FLOAT32, Decision, Graph, Input, Node, Value, dtypes_of
 from ...graph._products import dot_dimensions
 from ...graph._wiring import body_positions, carries
@@ -26,12 +25,14 @@ from ..job import Job, Stored
 from ..moves import LOOKUPS, is_move, reshaped_from
 from ..outcome import Outcome
 from .centring import centred_as_stored, rounds
-from .rules import as_traced
+from .rules import recorded
+from .stacks import with_whole_stacks
 
 # It holds every FP8 number times any power of two, so scaling loses nothing.
 _SCALED_IN = np.dtype(jnp.bfloat16)
 _KEEP_SHAPE = frozenset({"copy", "name", "stop_gradient", "sharding_constraint"})
 _FOLLOWED = PARTS | LOOKUPS | _KEEP_SHAPE | {"transpose", "squeeze"}
+_FOLLOWS = "it moves the companion of a stored array"
 
 # For a value that still lacks its companion, the companion and how its array was stored.
 Packed = dict[Value, tuple[Value, Stored]]
@@ -70,6 +71,10 @@ def _unpacked(graph: Graph, packed: Packed, outcomes: list[Outcome]) -> Graph:
         if packed.keys().isdisjoint(node.inputs):
             builder.add(node)
         elif takes_companions(node):
+            if node.op == "scan":
+                node = with_whole_stacks(
+                    builder, node, [v for v in node.inputs if v in packed and packed[v][1].scale]
+                )
             carried = {value for _, value in carries(node)}
             entering: dict[Value, int] = {
                 inner: i
@@ -128,7 +133,7 @@ def _scale_result(builder: GraphBuilder, node: Node, side: int, scale: Value) ->
         placed: Array = jax.sharding.reshard(spread, sharding.update(spec=jax.P(*spec)))
         return placed
 
-    (factor,) = _recorded(builder, node, arranged, scale)
+    (factor,) = recorded(builder, node, _FOLLOWS, arranged, scale)
     (product,) = builder.copy(node, node.inputs, outputs=(Value(result.aval),))
     builder.add(_joining(lax.mul_p, product, factor, result, node.decision.results[0], node))
 
@@ -145,7 +150,7 @@ def _entered(
         companion, stored = packed[outer]
         aval = companion.aval
         if len(inner.shape) < len(outer.shape):  # A scan takes a slice of each on every trip.
-            (companion,) = _recorded(builder, node, lambda c, v=outer: _spread(c, v, [0]), companion)
+            (companion,) = recorded(builder, node, _FOLLOWS, lambda c, v=outer: _spread(c, v, [0]), companion)
             aval = _compat.without_leading_axis(companion.aval)
         companions |= {outer: companion, inner: Input(aval)}
         packed[inner], dtypes[i] = (companions[inner], stored), stored.dtype
@@ -172,7 +177,11 @@ def _follow(builder: GraphBuilder, node: Node, packed: Packed) -> None:
             [node.call(small, *fixed)] if node.call else _compat.bind(node.primitive, attrs, [small, *fixed])
         )
 
-    moved = [companion] if node.op in _KEEP_SHAPE else _recorded(builder, node, move, companion, *indices)
+    moved = (
+        [companion]
+        if node.op in _KEEP_SHAPE
+        else recorded(builder, node, _FOLLOWS, move, companion, *indices)
+    )
     packed.update((value, (new, stored)) for value, new in zip(node.outputs, moved, strict=True))
 
 
@@ -203,15 +212,6 @@ def _spread(companion: Array, array: Value, axes: Sequence[int]) -> Array:
     return jnp.broadcast_to(
         companion, [array.shape[axis] if axis in axes else n for axis, n in enumerate(companion.shape)]
     )
-
-
-def _recorded(builder: GraphBuilder, beside: Node, fn: Any, *operands: Value) -> tuple[Value, ...]:
-    own = GraphBuilder()
-    with beside.origin.entered():
-        results = record(own, fn, *operands, origin=beside.origin)
-    for node in own.build().nodes:
-        builder.add(replace(node, decision=as_traced(node, "it moves the companion of a stored array")))
-    return results
 
 
 def _put_together(
