@@ -4,10 +4,12 @@ XLA's own read such a weight at two thirds of the memory's speed, and leave the 
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from .._device import Device
@@ -16,8 +18,8 @@ from .._varied import gradients
 from . import hopper
 from .kernel import Call, Kernel
 from .platforms import Exported
-from .terms import FLOAT
-from .wide import multiply
+from .terms import FLOAT, Term, evaluate, variable
+from .wide import wide_product
 
 _NAME = "thin_matmul"
 # With more, the arithmetic takes longer than the reading.
@@ -44,78 +46,108 @@ class Result(NamedTuple):
     transposed: bool  # The weight is the left operand, so its columns come first.
 
 
+SQUARES = variable("squares", FLOAT)
+
+
+class Rms(NamedTuple):
+    """A norm of the input. Its factor for each row is applied to the products, and so need not come first.
+
+    XLA would launch one kernel for the sum of squares and another to apply it. Ours sums while it waits.
+    """
+
+    gains: tuple[Term, ...]  # The variables of the operands that have an element for each column.
+    of_columns: Term  # Of those.
+    of_rows: Term  # Of `SQUARES`.
+
+
 class Thin(NamedTuple):
-    """The operands are the input, the weights' arrays, those of the next launch, and perhaps the layer."""
+    """Its operands are the input, any gains, the arrays of `weights` and of `ahead`, and perhaps the layer."""
 
     order: tuple[int, ...]  # The transposition that puts the input's summed axes last, in the weights' order.
     weights: tuple[Weight, ...]
-    ahead: tuple[Weight, ...]
+    ahead: tuple[Weight, ...]  # Those of the next launch.
     results: tuple[Result, ...]
+    rms: Rms | None = None
+
+    @property
+    def inputs(self) -> int:
+        """How many arrays with rows the launch reads: one to multiply, and for a norm one to square."""
+        return 1 + bool(self.rms)
 
 
 def _plain(thin: Thin, x: Array, *rest: Array) -> list[Array]:
-    """[rows, columns] for each weight."""
-    products = []
-    for weight, result, array in zip(thin.weights, thin.results, rest, strict=False):
-        layer = rest[-1] if weight.layer is None else weight.layer
-        matrix = lax.dynamic_index_in_dim(
-            array.reshape(-1, *weight.shape), layer, keepdims=False, allow_negative_indices=False
-        )
+    """In fp32, [rows, columns] for each weight, and for a norm the [rows, 1] sums of squares."""
+    results = []
+    for weight, array in zip(thin.weights, rest[thin.inputs - 1 :], strict=False):
+        stack, layer = array.reshape(-1, *weight.shape), rest[-1] if weight.layer is None else weight.layer
+        matrix = lax.dynamic_index_in_dim(stack, layer, keepdims=False, allow_negative_indices=False)
         dot = functools.partial(
             lax.dot_general, dimension_numbers=(((1,), (int(weight.transposed),)), ((), ()))
         )
-        products.append(multiply(dot, x, matrix.astype(x.dtype), wide=result.dtype == FLOAT))
-    return products
+        results.append(wide_product(dot, x, matrix.astype(x.dtype)))
+    return [*results, jnp.square(rest[0].astype(FLOAT)).sum(1, keepdims=True)] if thin.rms else results
 
 
-def _native(thin: Thin, x: Array, *rest: Array) -> list[Array]:
-    from .mosaic.thin import partial_products
+def _native(thin: Thin, *operands: Array) -> list[Array]:
+    from .mosaic.thin import partial_sums
 
-    if len(x) > MOST_ROWS:  # A `vmap` has added some.
-        return _plain(thin, x, *rest)
-    count = len(thin.weights) + len(thin.ahead)
-    parts = partial_products(thin.weights, thin.ahead, x, rest[:count], rest[count:])
-    products, start = [], 0
-    for weight, result in zip(thin.weights, thin.results, strict=True):
-        # XLA fuses additions into whatever reads them, but would give a reduction a launch of its own.
-        own = (parts[i, :, start : start + weight.columns] for i in range(len(parts)))
-        products.append(functools.reduce(lax.add, own).astype(result.dtype))
-        start += weight.columns
-    return products
+    if len(operands[0]) > MOST_ROWS:  # A `vmap` has added some.
+        return _plain(thin, *operands)
+    ends = itertools.accumulate((thin.inputs, len(thin.weights), len(thin.ahead)), initial=0)
+    inputs, arrays, later, layer = (operands[a:b] for a, b in itertools.pairwise([*ends, None]))
+    products, *squares = partial_sums(thin.weights, thin.ahead, inputs, arrays, later, layer)
+    columns = itertools.accumulate((weight.columns for weight in thin.weights), initial=0)
+    own = ([part[:, a:b] for part in products] for a, b in itertools.pairwise(columns))
+    # XLA fuses additions into whatever reads them, but would give a reduction a launch of its own.
+    return [functools.reduce(lax.add, parts) for parts in (*own, *squares)]
 
 
-def _on_hopper(thin: Thin, x: Array, *rest: Array) -> list[Array]:
+def _on_hopper(thin: Thin, *operands: Array) -> list[Array]:
     native, plain = (functools.partial(fn, thin) for fn in (_native, _plain))
 
     @jax.custom_batching.custom_vmap
-    def run(x: Array, *rest: Array) -> list[Array]:
-        axes = [("rows", None), *((None,) * array.ndim for array in rest)]
-        return list(hopper.on_hopper(native, plain, axes, [("rows", None)] * len(thin.weights))(x, *rest))
+    def run(*given: Array) -> list[Array]:
+        by_row, rest = [("rows", None)], ((None,) * array.ndim for array in given[thin.inputs :])
+        axes = [*by_row * thin.inputs, *rest], by_row * (len(thin.weights) + bool(thin.rms))
+        return list(hopper.on_hopper(native, plain, *axes)(*given))
 
     @run.def_vmap
-    def _(size: Any, mapped: Sequence[bool], x: Array, *rest: Array) -> tuple[list[Array], list[bool]]:
-        """Examples are further rows. With weights of their own, they would each need a launch and a copy."""
-        if any(mapped[1:]) or not isinstance(size, int):
-            results = jax.vmap(plain, [0 if is_mapped else None for is_mapped in mapped])(x, *rest)
+    def _(size: Any, mapped: Sequence[bool], *given: Array) -> tuple[list[Array], list[bool]]:
+        """Examples are further rows. With weights of their own, each would need a launch and a copy."""
+        if list(mapped) != [i < thin.inputs for i in range(len(given))] or not isinstance(size, int):
+            results = jax.vmap(plain, [0 if is_mapped else None for is_mapped in mapped])(*given)
         else:
-            results = [y.reshape(*x.shape[:2], -1) for y in run(lax.collapse(x, 0, 2), *rest)]
+            inputs = (lax.collapse(x, 0, 2) for x in given[: thin.inputs])
+            results = [
+                y.reshape(*given[0].shape[:2], y.shape[1]) for y in run(*inputs, *given[thin.inputs :])
+            ]
         return results, [True] * len(results)
 
-    products: list[Array] = run(x, *rest)
-    return products
+    results: list[Array] = run(*operands)
+    return results
 
 
-def _forward(products: Any, thin: Thin, x: Array, *rest: Array) -> list[Array]:
-    found = products(thin, x.transpose(thin.order).reshape(-1, thin.weights[0].inner), *rest)
-    return [
-        (y.T if to.transposed else y).reshape(to.shape) for y, to in zip(found, thin.results, strict=True)
-    ]
+def _forward(sums: Any, thin: Thin, x: Array, *rest: Array) -> list[Array]:
+    x = x.transpose(thin.order).reshape(-1, thin.weights[0].inner)
+    if rms := thin.rms:
+        gains = {name: gain.astype(FLOAT).reshape(1, -1) for name, gain in zip(rms.gains, rest, strict=False)}
+        gained = (x.astype(FLOAT) * evaluate(rms.of_columns, gains)).astype(jnp.bfloat16)
+        *products, squares = sums(thin, gained, x, *rest[len(gains) :])
+        products = [y * evaluate(rms.of_rows, {SQUARES: squares}) for y in products]
+    else:
+        products = sums(thin, x, *rest)
+    pairs = zip(products, thin.results, strict=True)
+    return [(y.T if to.transposed else y).reshape(to.shape).astype(to.dtype) for y, to in pairs]
 
 
 def _backward(
     thin: Thin, wanted: Sequence[bool], operands: Sequence[Array], _: object, cotangents: Sequence[Array]
 ) -> list[Array]:
-    return gradients(functools.partial(_forward, _plain, thin), operands, wanted, list(cotangents))
+    def plain(x: Array, *rest: Array) -> list[Array]:
+        """A norm reads its data twice, and the two gradients are to be summed in fp32."""
+        return _forward(_plain, thin, x.astype(FLOAT) if thin.rms else x, *rest)
+
+    return gradients(plain, operands, wanted, list(cotangents))
 
 
 def _mode(call: Call) -> str:

@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hopper import ON_GPU, rows, stand_ins_expected
+from hopper import autocast, rows, stand_ins_expected
 from mixed import TOLERANCE, distance, normal
 
-import amp
 from amp.graph._kernels import hopper, thin
 from amp.graph._kernels.thin import Result, Thin, Weight
 
@@ -90,3 +89,28 @@ def test_it_lowers(name):
     fn, _, *operands = CASES[name]
     text = fn.trace(operands[0], *operands[1]).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
+
+
+def normed(x, gain, weights):
+    x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain
+    return [jnp.tanh(x @ weight.astype(jnp.float32) / 4000) @ normal(0, 128, 8) for weight in weights]
+
+
+def normed_arguments(count, inner):
+    sizes = np.logspace(-6, 6, count, dtype=np.float32)[:, None]
+    weights = [normal(i, inner, 128, scale=60).astype(E4M3) for i in range(2)]
+    return normal(2, count, inner) * sizes, 1 + normal(3, inner, scale=0.3), weights
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize(("count", "inner"), [(3, 128), (64, 256), (17, 896), (8, 4096)])
+def test_it_sums_the_squares_of_a_norm(count, inner, level, kernel_runs):
+    mixed, args = autocast(normed, level=level), normed_arguments(count, inner)
+    assert rows(mixed, "layer-norm", *args) == [(True, "inside the matmuls of FP8 weights that read it")]
+    for got, wanted in zip(jax.jit(mixed)(*args), normed(*args), strict=True):
+        assert max(map(distance, got, wanted)) < TOLERANCE["bfloat16"]
+
+
+def test_it_lowers_with_a_norm():
+    traced = jax.jit(autocast(normed)).trace(*normed_arguments(17, 896))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 1

@@ -5,16 +5,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from ...graph._ir import Graph, Node, Value
 from ...graph._kernels.thin import MOST_ROWS, THIN, Result, Thin, is_aligned
 from ...graph._products import asks_for_precision, contraction, dot_dimensions, least_size
 from ..matching.pattern import Context, Fusion, Match, Mismatch
 from ..matching.products import check_half, dimensions_of
 from ..matching.projections import unrounded
+from ..matching.rms import Normed, rms_normed
 from ..matching.stored import StoredWeight, float8_source, stored_weight
 
 # Each weight adds a branch to the kernel, and to the one before it.
 _MOST_WEIGHTS = 4
+_INCLUDED = ("layer-norm", "inside the matmuls of FP8 weights that read it")
 
 
 class _Product(NamedTuple):
@@ -105,10 +109,21 @@ def _match(found: Sequence[Node], context: Context) -> Match:
             Result(y.shape, y.dtype, p.x is p.node.inputs[1]) for y, p in zip(results, products, strict=True)
         ),
     )
-    arrays = (product.stored.array for product in (*products, *ahead))
     layer = () if first.stored.layer is None else (first.stored.layer,)
+    arrays = (*(product.stored.array for product in (*products, *ahead)), *layer)
     twins = tuple(dict.fromkeys(product.x for product in products if product.x is not first.x))
-    return Match((first.x, *arrays, *layer), results, settings, twins=twins)
+    larger = None
+    if norm := _norm_of(first, context):
+        operands, with_norm = (norm.data, *norm.gains, *arrays), settings._replace(rms=norm.rms)
+        larger = Match(operands, results, with_norm, includes=(_INCLUDED,), costly=norm.sums)
+    return Match((first.x, *arrays), results, settings, twins=twins, larger=larger)
+
+
+def _norm_of(product: _Product, context: Context) -> Normed | None:
+    """The kernel rounds the data before it is normalised, and only bf16 has the range for that."""
+    x, is_allowed = product.x, "layer-norm" not in context.policy.unfused
+    sums_a_row = product.order == tuple(range(len(x.shape))) and x.shape[-1] == product.stored.weight.inner
+    return rms_normed(x, context) if is_allowed and sums_a_row and x.dtype == jnp.bfloat16 else None
 
 
 FUSION = Fusion(_find, _match, (THIN,))

@@ -17,7 +17,20 @@ from ..._compat import mosaic_load, mosaic_store
 from .. import hopper
 from ..terms import FLOAT
 from ..thin import Weight
-from .registers import Ref, aligned, divided, each_of, kernel_call, mg, pl, tiled_buffers, when
+from .registers import (
+    MATRIX,
+    PANEL,
+    VECTORS,
+    Ref,
+    aligned,
+    divided,
+    each_of,
+    kernel_call,
+    mg,
+    pl,
+    tiled_buffers,
+    when,
+)
 
 # Of a weight as it is stored. 128 bytes are what the memory and the copy engine like to read in a row.
 _TILE = (64, 128)
@@ -27,7 +40,9 @@ _BLOCKS_EACH, _RING_BYTES = 2, 72 << 10
 _MOST_SPLITS = 16
 # About what the memory delivers between the end of one launch and the first read of the next.
 _AHEAD_BYTES = 8 << 20
-EARLY, PDL = 0, True
+# A row's squares are summed in so many pieces, which makes eight rows as tall as a tile in registers.
+_PIECES = PANEL // 8
+EARLY, SLOTS, CHUNK = 0, 4, 128
 
 
 class _Strips(NamedTuple):
@@ -83,82 +98,62 @@ class _Strips(NamedTuple):
             first += count
 
 
-def partial_products(
+class _Memory(NamedTuple):
+    """The launch's operands, and in the kernel their refs."""
+
+    x: Any
+    squared: Sequence[Any]
+    weights: Sequence[Any]
+    ahead: Sequence[Any]
+    layer: Sequence[Any]
+
+
+def partial_sums(
     weights: Sequence[Weight],
     ahead: Sequence[Weight],
-    x: Array,
+    inputs: Sequence[Array],
     arrays: Sequence[Array],
+    later_arrays: Sequence[Array],
     layer: Sequence[Array],
-) -> Array:
-    """[parts, rows, all the weights' columns] in fp32, whose sum over the parts is the product.
+) -> list[list[Array]]:
+    """The fp32 parts of the [rows, all columns] products, and of a second input's [rows, 1] sums of squares.
 
-    `arrays` hold the weights, and then those `ahead`, of which the start is fetched into the GPU's cache.
-    `layer` holds the number of the layer, if a weight needs one.
+    The start of the weights `ahead` is fetched into the GPU's cache. `layer` is empty unless a weight needs it.
     """
-    padded = aligned(x, 8, 1)
-    rows = len(padded)
-    strips, later = _Strips(weights, rows), _Strips(ahead, rows)
-    slots = _RING_BYTES // (_TILE_BYTES + 2 * rows * strips.depth)
-    matrices = [a.reshape(-1, w.shape[1]) for a, w in zip(arrays, (*weights, *ahead), strict=True)]
+    x, *squared = (aligned(array, 8, 1) for array in inputs)
+    strips = _Strips(weights, len(x))
+    slots = SLOTS
+    operands, structure = jax.tree.flatten(
+        _Memory(
+            x,
+            [array.reshape(len(x) * _PIECES, -1) for array in squared],
+            [array.reshape(-1, weight.shape[1]) for array, weight in zip(arrays, weights, strict=True)],
+            [array.reshape(-1, weight.shape[1]) for array, weight in zip(later_arrays, ahead, strict=True)],
+            [number.reshape(1) for number in layer],
+        )
+    )
 
-    def kernel(x_ref: Ref, given: Sequence[Ref], layers: Sequence[Ref], out: Ref, **shared: Ref) -> None:
-        if PDL and not hopper.INTERPRET:
+    def kernel(*refs: Ref, **shared: Ref) -> None:
+        memory = jax.tree.unflatten(structure, refs[: len(operands)])
+        if not hopper.INTERPRET:
             mg.griddepcontrol_wait()  # With this, a block may start before the kernel ahead of it has ended.
-        block, at = lax.axis_index("block"), layers[0][0] if layers else None
-        part, strip, start, stop = strips.share(block)
+        block, (products, *squares) = lax.axis_index("block"), refs[len(operands) :]
+        run = functools.partial(_multiply, strips, _Strips(ahead, len(x)), memory, products, block, **shared)
+        when(not squared or block < strips.blocks)(run)
+        if squared:
+            when(block >= strips.blocks)(lambda: _sum_squares(*memory.squared, *squares, block - strips.blocks))
 
-        def fill(step: Array) -> None:
-            slot = divided(step - start, slots)[1]
-            arrived, terms = shared["filled"].at[slot], pl.ds(step * strips.depth, strips.depth)
-
-            def copy(tile_at: Any) -> None:
-                mg.copy_gmem_to_smem(tile_at(step), shared["stored"].at[slot], arrived)
-
-            strips.with_tiles(given[: len(weights)], at, strip, copy)
-            mg.copy_gmem_to_smem(x_ref.at[:, terms], shared["inputs"].at[slot], arrived)
-
-        def fetch() -> None:
-            if ahead:
-                _fetch_ahead(later, given[len(weights) :], at, block, strips.blocks)
-
-        def multiply(total: Ref) -> Array:
-            @each_of(start, stop)
-            def _(step: Array) -> None:
-                slot, wide = divided(step - start, slots)[1], shared["widened"].at[step & 1]
-                if EARLY:
-                    when(step == jnp.maximum(start, stop - EARLY))(fetch)
-                mg.barrier_wait(shared["filled"].at[slot])
-                wide[...] = _widened(shared["stored"].at[slot], x.dtype)
-                # Past these two, every warp is done with the last step's slot and its half of `widened`.
-                mg.wgmma_wait(0)
-                mg.commit_smem()
-                when((step > start) & (step + slots <= stop))(lambda: fill(step + slots - 1))
-                left = wide if weights[0].transposed else wide.transpose((1, 0))
-                mg.wgmma(total, left, shared["inputs"].at[slot].transpose((1, 0)))
-
-            result: Array = total[...]
-            return result
-
-        each_of(start, jnp.minimum(start + slots, stop))(fill)
-        sums = pl.run_scoped(multiply, mg.ACC((strips.width, rows), FLOAT))
-        if not EARLY:
-            fetch()
-        target = out.at[part, :, pl.ds(strip * strips.width, strips.width)]
-        mosaic_store(target.transpose((1, 0)), mg.layout_cast(sums, mg.Layout.WGMMA_TRANSPOSED))
-
-    def body(x_ref: Ref, *refs: Ref, **shared: Ref) -> None:
-        kernel(x_ref, refs[: len(arrays)], refs[len(arrays) : -1], refs[-1], **shared)
-
-    parts: Array = kernel_call(
-        body,
-        out_type=jax.ShapeDtypeStruct((strips.splits, rows, strips.count * strips.width), FLOAT),
+    shapes = [(strips.splits, len(x), strips.count * strips.width), *[(len(x) * _PIECES,)] * len(squared)]
+    products, *squares = kernel_call(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct(shape, FLOAT) for shape in shapes],
         scratch_types={
             "stored": tiled_buffers((slots, *_TILE), arrays[0].dtype),
             "widened": tiled_buffers((2, *_TILE), x.dtype),
-            "inputs": tiled_buffers((slots, rows, strips.depth), x.dtype),
+            "inputs": tiled_buffers((slots, len(x), strips.depth), x.dtype),
             "filled": mg.Barrier(num_arrivals=2, num_barriers=slots),
         },
-        grid=(strips.blocks,),
+        grid=(strips.blocks + len(squared) * len(x) // 8,),
         grid_names=("block",),
         kernel_name="thin_matmul",
         interpret=hopper.INTERPRET,
@@ -167,8 +162,78 @@ def partial_products(
             reduction_scratch_bytes=0,
             lowering_semantics=mg.LoweringSemantics.Lane,
         ),
-    )(padded, *matrices, *(number.reshape(1) for number in layer))
-    return parts[:, : len(x)]
+    )(*operands)
+    rows = len(inputs[0])
+    return [
+        [products[part, :rows] for part in range(strips.splits)],
+        *([sums.reshape(-1, _PIECES)[:rows, i : i + 1] for i in range(_PIECES)] for sums in squares),
+    ]
+
+
+def _multiply(
+    strips: _Strips,
+    later: _Strips,
+    memory: _Memory,
+    products: Ref,
+    block: Array,
+    *,
+    stored: Ref,
+    widened: Ref,
+    inputs: Ref,
+    filled: Ref,
+) -> None:
+    layer = memory.layer[0][0] if memory.layer else None
+    (part, strip, start, stop), slots = strips.share(block), stored.shape[0]
+
+    def fill(step: Array) -> None:
+        slot, terms = divided(step - start, slots)[1], pl.ds(step * strips.depth, strips.depth)
+
+        def copy(tile_at: Any) -> None:
+            mg.copy_gmem_to_smem(tile_at(step), stored.at[slot], filled.at[slot])
+
+        strips.with_tiles(memory.weights, layer, strip, copy)
+        mg.copy_gmem_to_smem(memory.x.at[:, terms], inputs.at[slot], filled.at[slot])
+
+    def fetch() -> None:
+        if memory.ahead:
+            _fetch_ahead(later, memory.ahead, layer, block, strips.blocks)
+
+    def multiply(total: Ref) -> Array:
+        @each_of(start, stop)
+        def _(step: Array) -> None:
+            slot, wide = divided(step - start, slots)[1], widened.at[step & 1]
+            if EARLY:
+                when(step == jnp.maximum(start, stop - EARLY))(fetch)
+            mg.barrier_wait(filled.at[slot])
+            wide[...] = _widened(stored.at[slot], wide.dtype)
+            # Past these two, every warp is done with the last step's slot and its half of `widened`.
+            mg.wgmma_wait(0)
+            mg.commit_smem()
+            when((step > start) & (step + slots <= stop))(lambda: fill(step + slots - 1))
+            left = wide if strips.weights[0].transposed else wide.transpose((1, 0))
+            mg.wgmma(total, left, inputs.at[slot].transpose((1, 0)))
+
+        result: Array = total[...]
+        return result
+
+    each_of(start, jnp.minimum(start + slots, stop))(fill)
+    sums = pl.run_scoped(multiply, mg.ACC((strips.width, strips.rows), FLOAT))
+    if not EARLY:
+        fetch()
+    target = products.at[part, :, pl.ds(strip * strips.width, strips.width)]
+    mosaic_store(target.transpose((1, 0)), mg.layout_cast(sums, mg.Layout.WGMMA_TRANSPOSED))
+
+
+def _sum_squares(pieces: Ref, sums: Ref, block: Array) -> None:
+    rows, length = pl.ds(block * PANEL, PANEL), pieces.shape[1]
+    chunk = max(n for n in range(16, CHUNK + 1, 16) if length % n == 0)
+
+    def add(i: Array, total: Array) -> Array:
+        x: Array = mosaic_load(pieces.at[rows, pl.ds(i * chunk, chunk)], MATRIX).astype(FLOAT)
+        return total + (x * x).sum(1)
+
+    zeros = mg.layout_cast(jnp.zeros(PANEL, FLOAT), VECTORS[0])
+    mosaic_store(sums.at[rows], lax.fori_loop(0, length // chunk, add, zeros))
 
 
 def _widened(tile: Ref, dtype: Any) -> Array:
