@@ -8,6 +8,7 @@ from forms import (
     Table,
     cross_entropy,
     depthwise,
+    float8_weights,
     layer_norm,
     lookup,
     mlp,
@@ -206,6 +207,7 @@ POOLING = Table(
 
 TABLES = {
     "attention": ATTENTION,
+    "float8-weights": float8_weights.TABLE,
     "float8-mlp": FLOAT8_MLP,
     "float8-projections": projections.FLOAT8_TABLE,
     "float8": FLOAT8,

@@ -169,7 +169,38 @@ def float8_mlp(rng):
     return fn, {"x": array(rng, x, sizes)} | {n: array(rng, y, sizes, 0.1) for n, y in layouts.items()}, None
 
 
+def float8_weights(rng):
+    """Weights of any layout, whole or from a stack, on the input or on its norm."""
+    sizes = {"a": rng.choice([1, 3]), "b": rng.choice([1, 5]), "d": 128, "h": 2, "k": 64, "l": 3}
+    x = rng.choice(["abd", shuffled(rng, "abd")])
+    layouts = [rng.choice(["dhk", "hkd", shuffled(rng, "dhk")]) for _ in range(rng.randint(1, 5))]
+    layers = [rng.choice([None, 2, "traced"]) for _ in layouts]
+    has_norm, extra = rng.random() < 0.5, reader(rng, 0.3)
+
+    def fn(w, given):
+        h, parts = w["x"], []
+        if has_norm:
+            gain = w["gain"].reshape([sizes[axis] if axis == "d" else 1 for axis in x])
+            h = h * lax.rsqrt(jnp.mean(h * h, x.index("d"), keepdims=True) + 1e-6) * gain
+        for layout, layer, stack in zip(layouts, layers, given["stacks"], strict=True):
+            weight = stack if layer is None else stack[given["layer"] if layer == "traced" else layer]
+            parts.append(jnp.einsum(f"{x},{layout}->abhk", h, weight.astype(jnp.float32)))
+        return jnp.einsum("abhk,ko->abho", sum(map(jnp.tanh, parts)), w["out"]), extra(h)
+
+    stacks = [
+        array(rng, "l" * (layer is not None) + layout, sizes, 0.1).astype(jnp.float8_e4m3fn)
+        for layout, layer in zip(layouts, layers, strict=True)
+    ]
+    w = {
+        "x": array(rng, x, sizes),
+        "gain": 1 + array(rng, "d", sizes, 0.2),
+        "out": normal(1, 64, 8, scale=0.1),
+    }
+    return fn, w, {"stacks": stacks, "layer": np.int32(rng.randint(-4, 4))}
+
+
 MAKERS = {
+    "float8-weights": float8_weights,
     "projections": projections,
     "float8-projections": lambda rng: projections(rng, chance=0),
     "float8-mlp": float8_mlp,

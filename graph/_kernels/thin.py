@@ -1,6 +1,6 @@
 """Matmuls of a few rows with weights that are stored in FP8, as in decoding.
 
-XLA's own read such a weight at two thirds of the memory's speed, and leave the memory idle between them.
+XLA's own read such a weight at two thirds of the memory's speed, and first copy one that is part of a stack.
 """
 
 import functools
@@ -61,7 +61,7 @@ class Rms(NamedTuple):
 
 
 class Thin(NamedTuple):
-    """Its operands are the input, any gains, the arrays of `weights` and of `ahead`, and perhaps the layer."""
+    """Its operands are the input, any gains, the arrays of `weights` and of `ahead`, and any layer."""
 
     order: tuple[int, ...]  # The transposition that puts the input's summed axes last, in the weights' order.
     weights: tuple[Weight, ...]
@@ -151,9 +151,9 @@ def _backward(
 
 
 def _mode(call: Call) -> str:
-    count = len(call.results)
+    count, norm = len(call.results), ", with the norm before it" * bool(call.settings.rms)
     ahead = ", fetching the next ahead" * bool(call.settings.ahead)
-    return f"reading {'one FP8 weight' if count == 1 else f'{count} FP8 weights at once'}{ahead}"
+    return f"reading {'one FP8 weight' if count == 1 else f'{count} FP8 weights at once'}{norm}{ahead}"
 
 
 def is_aligned(weight: Weight) -> bool:

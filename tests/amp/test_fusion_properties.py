@@ -30,7 +30,9 @@ def fused_program(kind, seed):
     for _ in range(20):
         fn, *args = MAKERS[kind](rng)
         options, off = {"dtype": "float16", "level": rng.choice(["O1", "O2"])}, {"fuse": False}
-        if "float8" in kind:  # `fuse` does not switch FP8 off.
+        if kind == "float8-weights":
+            options["dtype"] = rng.choice(["float16", "bfloat16"])
+        elif "float8" in kind:  # `fuse` does not switch FP8 off.
             options, off = (
                 {"dtype": "float8", "float8_min_size": 32, "allow": ["matmul"]},
                 {"unfused": ["float8"]},
@@ -61,7 +63,7 @@ def test_fusing_changes_only_the_rounding(kind, seed, monkeypatch):
     *functions, args = fused_program(kind, seed)
     got, wanted = compiled(lambda *given: [with_gradient(fn)(*given) for fn in functions])(*args)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, wanted)
-    tolerance = TOLERANCES.get("float8" if "float8" in kind else kind, TOLERANCE["float16"])
+    tolerance = (TOLERANCES | TOLERANCE)[kind if kind in TOLERANCES else functions[0].policy.dtype]
 
     for ours, theirs in zip(leaves(got[0]), leaves(wanted[0]), strict=True):
         finite = np.isfinite(theirs)

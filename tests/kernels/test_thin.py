@@ -22,12 +22,19 @@ def one_device(monkeypatch):
 def launch(count, inner, columns, transposed=False, layers=(0,), ahead=(), dtype=jnp.bfloat16):
     """The function, and its operands but for a layer's number."""
     weights = tuple(Weight(inner, n, transposed, layers[i % len(layers)]) for i, n in enumerate(columns))
-    thin_ = Thin((0, 1), weights, ahead, tuple(Result((count, n), np.dtype("float32"), False) for n in columns))
+    thin_ = Thin(
+        (0, 1), weights, ahead, tuple(Result((count, n), np.dtype("float32"), False) for n in columns)
+    )
     stacks = [
         normal(i, *(() if w.layer == 0 else (3 + i,)), *w.shape, scale=60).astype(E4M3)
         for i, w in enumerate((*weights, *ahead))
     ]
-    return jax.jit(lambda *given: thin.THIN.forward(thin_, *given)), weights, normal(9, count, inner).astype(dtype), stacks
+    return (
+        jax.jit(lambda *given: thin.THIN.forward(thin_, *given)),
+        weights,
+        normal(9, count, inner).astype(dtype),
+        stacks,
+    )
 
 
 def exact(x, weight, stack, layer):
@@ -74,7 +81,9 @@ def test_every_fp8_number_is_widened_exactly(dtype, kernel_runs):
 
 @pytest.mark.skipif(not hopper.runs_here(), reason="too large for the interpreter")
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("count", "inner", "columns"), [(16, 8192, [2048]), (33, 4096, [11008, 11008, 18944])])
+@pytest.mark.parametrize(
+    ("count", "inner", "columns"), [(16, 8192, [2048]), (33, 4096, [11008, 11008, 18944])]
+)
 def test_a_large_launch_is_right_every_time(count, inner, columns, transposed):
     fn, weights, x, stacks = launch(count, inner, columns, transposed, ahead=(Weight(1280, 40960, False, 0),))
     stacks = jax.device_put(stacks)

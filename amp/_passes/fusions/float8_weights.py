@@ -78,7 +78,7 @@ def _groups(body: Graph, context: Context) -> list[Sequence[_Product]]:
 
 
 def _launches(context: Context) -> dict[Node, _Launch]:
-    index, launches = context.index, {}
+    index, launches = context.index, dict[Node, _Launch]()
     for body in (index.graph, *(body for node in index.positions for body in node.bodies)):
         for group, later in itertools.pairwise([*_groups(body, context), ()]):
             # Another layer's number may not be known yet.
@@ -104,7 +104,8 @@ def _match(found: Sequence[Node], context: Context) -> Match:
     results = tuple(node.outputs[0] for node in found)
     settings = Thin(
         first.order,
-        *(tuple(product.stored.weight for product in group) for group in (products, ahead)),
+        tuple(product.stored.weight for product in products),
+        tuple(product.stored.weight for product in ahead),
         tuple(
             Result(y.shape, y.dtype, p.x is p.node.inputs[1]) for y, p in zip(results, products, strict=True)
         ),

@@ -51,4 +51,5 @@ def with_whole_stacks(builder: GraphBuilder, scan: Node, stacks: Collection[Valu
 
 
 def _item(stack: Array, trip: Array) -> Array:
-    return lax.dynamic_index_in_dim(stack, trip, keepdims=False, allow_negative_indices=False)
+    item: Array = lax.dynamic_index_in_dim(stack, trip, keepdims=False, allow_negative_indices=False)
+    return item

@@ -37,12 +37,13 @@ _TILE = (64, 128)
 _TILE_BYTES = _TILE[0] * _TILE[1]
 # While one block of a multiprocessor waits, the other widens. They share its memory.
 _BLOCKS_EACH, _RING_BYTES = 2, 72 << 10
+# These keep the memory busy. More would only lengthen its queue, in which all other reads wait too.
+_MOST_SLOTS = 4
 _MOST_SPLITS = 16
-# About what the memory delivers between the end of one launch and the first read of the next.
-_AHEAD_BYTES = 8 << 20
+# The memory delivers these between two launches. More would slow down the small kernels that run there.
+_AHEAD_BYTES = 4 << 20
 # A row's squares are summed in so many pieces, which makes eight rows as tall as a tile in registers.
 _PIECES = PANEL // 8
-EARLY, SLOTS, CHUNK = 0, 4, 128
 
 
 class _Strips(NamedTuple):
@@ -61,22 +62,22 @@ class _Strips(NamedTuple):
         return _TILE_BYTES // self.depth
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return sum(weight.columns for weight in self.weights) // self.width
 
     @property
     def splits(self) -> int:
         """Of each strip, to give every multiprocessor work. Their fp32 sums stay smaller than the weights."""
-        inner, wanted = self.weights[0].inner, _BLOCKS_EACH * hopper.multiprocessors() // self.count
+        inner, wanted = self.weights[0].inner, _BLOCKS_EACH * hopper.multiprocessors() // self.number
         return max(1, min(wanted, inner // self.depth, inner // (4 * self.rows), _MOST_SPLITS))
 
     @property
     def blocks(self) -> int:
-        return self.splits * self.count
+        return self.splits * self.number
 
     def share(self, block: Array) -> tuple[Array, Array, Array, Array]:
         """A block's part and strip, and the tiles of the strip at which that part starts and stops."""
-        part, strip = divided(block, self.count)
+        part, strip = divided(block, self.number)
         tiles = self.weights[0].inner // self.depth
         start, stop = (divided((part + i) * tiles, self.splits)[0] for i in (0, 1))
         return part, strip, start, stop
@@ -118,11 +119,11 @@ def partial_sums(
 ) -> list[list[Array]]:
     """The fp32 parts of the [rows, all columns] products, and of a second input's [rows, 1] sums of squares.
 
-    The start of the weights `ahead` is fetched into the GPU's cache. `layer` is empty unless a weight needs it.
+    The start of the weights `ahead` is fetched into the GPU's cache. `layer` is empty if no weight needs it.
     """
     x, *squared = (aligned(array, 8, 1) for array in inputs)
     strips = _Strips(weights, len(x))
-    slots = SLOTS
+    slots = min(_MOST_SLOTS, _RING_BYTES // (_TILE_BYTES + 2 * len(x) * strips.depth))
     operands, structure = jax.tree.flatten(
         _Memory(
             x,
@@ -141,9 +142,11 @@ def partial_sums(
         run = functools.partial(_multiply, strips, _Strips(ahead, len(x)), memory, products, block, **shared)
         when(not squared or block < strips.blocks)(run)
         if squared:
-            when(block >= strips.blocks)(lambda: _sum_squares(*memory.squared, *squares, block - strips.blocks))
+            when(block >= strips.blocks)(
+                lambda: _sum_squares(memory.squared[0], squares[0], block - strips.blocks)
+            )
 
-    shapes = [(strips.splits, len(x), strips.count * strips.width), *[(len(x) * _PIECES,)] * len(squared)]
+    shapes = [(strips.splits, len(x), strips.number * strips.width), *[(len(x) * _PIECES,)] * len(squared)]
     products, *squares = kernel_call(
         kernel,
         out_type=[jax.ShapeDtypeStruct(shape, FLOAT) for shape in shapes],
@@ -182,6 +185,7 @@ def _multiply(
     inputs: Ref,
     filled: Ref,
 ) -> None:
+    """A block's part of one strip, times the rows."""
     layer = memory.layer[0][0] if memory.layer else None
     (part, strip, start, stop), slots = strips.share(block), stored.shape[0]
 
@@ -194,16 +198,10 @@ def _multiply(
         strips.with_tiles(memory.weights, layer, strip, copy)
         mg.copy_gmem_to_smem(memory.x.at[:, terms], inputs.at[slot], filled.at[slot])
 
-    def fetch() -> None:
-        if memory.ahead:
-            _fetch_ahead(later, memory.ahead, layer, block, strips.blocks)
-
     def multiply(total: Ref) -> Array:
         @each_of(start, stop)
         def _(step: Array) -> None:
             slot, wide = divided(step - start, slots)[1], widened.at[step & 1]
-            if EARLY:
-                when(step == jnp.maximum(start, stop - EARLY))(fetch)
             mg.barrier_wait(filled.at[slot])
             wide[...] = _widened(stored.at[slot], wide.dtype)
             # Past these two, every warp is done with the last step's slot and its half of `widened`.
@@ -218,15 +216,16 @@ def _multiply(
 
     each_of(start, jnp.minimum(start + slots, stop))(fill)
     sums = pl.run_scoped(multiply, mg.ACC((strips.width, strips.rows), FLOAT))
-    if not EARLY:
-        fetch()
     target = products.at[part, :, pl.ds(strip * strips.width, strips.width)]
     mosaic_store(target.transpose((1, 0)), mg.layout_cast(sums, mg.Layout.WGMMA_TRANSPOSED))
+    if memory.ahead and not hopper.INTERPRET:  # The interpreter has no cache.
+        _fetch_ahead(later, memory.ahead, layer, block, strips.blocks)
 
 
 def _sum_squares(pieces: Ref, sums: Ref, block: Array) -> None:
+    """Of eight rows, in a block of its own: one that also had a strip would finish last."""
     rows, length = pl.ds(block * PANEL, PANEL), pieces.shape[1]
-    chunk = max(n for n in range(16, CHUNK + 1, 16) if length % n == 0)
+    chunk = max(n for n in range(16, 2 * PANEL + 1, 16) if length % n == 0)
 
     def add(i: Array, total: Array) -> Array:
         x: Array = mosaic_load(pieces.at[rows, pl.ds(i * chunk, chunk)], MATRIX).astype(FLOAT)
@@ -237,14 +236,13 @@ def _sum_squares(pieces: Ref, sums: Ref, block: Array) -> None:
 
 
 def _widened(tile: Ref, dtype: Any) -> Array:
-    stored: Array = mosaic_load(tile, mg.Layout.WGMMA_UPCAST_2X, optimized=True)
+    """The GPU converts FP8 only to fp16, so bf16 is two more steps away."""
+    stored: Array = mosaic_load(tile, MATRIX, optimized=True)
     return (stored if dtype == np.float16 else stored.astype(FLOAT)).astype(dtype)
 
 
 def _fetch_ahead(later: _Strips, refs: Sequence[Ref], layer: Any, block: Array, blocks: int) -> None:
     """The first tiles of every block of the next launch, as the slowest of those sets its time."""
-    if hopper.INTERPRET:
-        return
     count = max(1, _AHEAD_BYTES // (_TILE_BYTES * later.blocks))
 
     @each_of(0, divided(later.blocks - block + blocks - 1, blocks)[0])
