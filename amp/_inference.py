@@ -66,7 +66,9 @@ class Inference(Autocast[..., Any]):
         else:
             for name in self._left_uncast(recorded)[:1]:
                 warn(_not_cast(name))
-            arguments = guard([part for leaf in recorded.given.values() for part in _storing.parts_of(leaf)])
+            arguments = guard(
+                [part for leaf in recorded.given.values() for part in _storing.operands_of(leaf)]
+            )
             outputs = guard(run_rewritten(rewrite(graph, self.policy, self._device, calling), arguments))
         return recorded.traced.rebuild(outputs)
 

@@ -20,6 +20,7 @@ from ._run import warn
 from ._trace import is_array
 from .graph import _compat
 from .graph._ir import FLOAT32, HALF_TYPES
+from .graph._sharding import varying_alike
 from .graph._source import explain
 
 ROUNDED, SCALE, SHARED = "rounded", "channel_scale", "shared_part"
@@ -45,11 +46,17 @@ def parts_of(leaf: Any) -> list[Any]:
     return [leaf[ROUNDED], leaf[SCALE if SCALE in leaf else SHARED]] if is_packed(leaf) else [leaf]
 
 
+def operands_of(leaf: Any) -> list[Any]:
+    """Under `shard_map`, a companion is marked as differing between the same devices as its array."""
+    return varying_alike(parts_of(leaf)) if is_packed(leaf) else [leaf]
+
+
 def form_of(leaf: Any) -> Stored:
     rounded, *companion = parts_of(leaf)
     if not companion:
         return Stored(rounded.dtype)
-    return Stored(rounded.dtype, **{"scale" if SCALE in leaf else "shared_part": jax.typeof(companion[0])})
+    aval = jax.typeof(companion[0]).update(manual_axis_type=jax.typeof(rounded).manual_axis_type)
+    return Stored(rounded.dtype, **{"scale" if SCALE in leaf else "shared_part": aval})
 
 
 def as_fp32_shape(leaf: Any) -> Any:

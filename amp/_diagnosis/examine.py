@@ -61,7 +61,12 @@ def read_options(callee: Callee, options: CheckOptions) -> tuple[Policy, Setting
         value, kind = given.get(name, least), numbers.Integral if name == "seed" else numbers.Real
         if isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) < 1e38:
             raise ValueError(explain(f"{name} is {value!r}.", f"pass {advice}."))
-    return policy_from(rest, own), settings._replace(device=device_from(options) or callee.device)
+    policy = policy_from(rest, own)
+    if callee.served and policy.dtype == "float8":
+        cause = "The FP8 weights of amp.inference are not examined, so a verdict would leave their error out."
+        fix = 'pass dtype="bfloat16" for its arithmetic, and compare its results with fp32 for the weights.'
+        raise ValueError(explain(cause, fix))
+    return policy, settings._replace(device=device_from(options) or callee.device)
 
 
 def require_policy(subject: Subject, callee: Callee, options: CheckOptions) -> None:

@@ -13,10 +13,12 @@ import numpy as np
 
 from .._autocast import Autocast
 from .._frameworks import guarding_state, pure_call
+from .._inference import Inference
 from .._model import Model
 from .._options import check_callable
 from .._passes.precision.overrides import REWRITTEN
 from .._run import _IN_FULL_PRECISION
+from .._storing import is_packed
 from .._trace import Traced, is_array, trace, trace_as_jitted
 from ..graph._device import Device
 from ..graph._ir import Constant, Graph, Node, Value, is_inexact
@@ -37,6 +39,7 @@ class Callee(NamedTuple):
     policy: Policy | None = None
     device: Device | None = None
     applied: bool = False  # `fn` is a model, and the call is that of its `apply`.
+    served: bool = False  # It was under `amp.inference`.
 
 
 def unwrap(fn: Any, command: str) -> Callee:
@@ -46,7 +49,10 @@ def unwrap(fn: Any, command: str) -> Callee:
         return Callee(fn, policy=fn.policy, device=fn._device)
     if isinstance(fn, Autocast):
         inner = unwrap(fn._fn, command)
-        return inner._replace(policy=inner.policy or fn.policy, device=inner.device or fn._device)
+        served = inner.served or isinstance(fn, Inference)
+        return inner._replace(
+            policy=inner.policy or fn.policy, device=inner.device or fn._device, served=served
+        )
     if getattr(fn, "__func__", None) is Model.apply:
         return unwrap(fn.__self__, command)._replace(applied=True)
     if type(fn) is functools.partial:
@@ -95,6 +101,9 @@ def with_parameters(callee: Callee, args: Sequence[Any], params: Any, state: Any
 
 def subject_of(callee: Callee, args: Sequence[Any], seed: int) -> Subject:
     args, kwargs, parameters = (*callee.args, *args), dict(callee.kwargs), 0
+    if callee.served and any(map(is_packed, jax.tree.leaves(args, is_leaf=is_packed))):
+        fix = "pass the fp32 arguments, as they were before `cast`: they are the reference."
+        raise TypeError(explain("The arguments hold weights that amp.inference has stored.", fix))
     if isinstance(callee.fn, Model):
         if len(args) < 2 or not all(isinstance(part, Mapping) for part in args[:2]):
             fix = "pass both results of the model's init, even if state is empty."

@@ -33,7 +33,7 @@ class Weight(NamedTuple):
     inner: int
     columns: int
     transposed: bool  # It is stored as [columns, inner].
-    layer: int | None  # Its place in the stack. None stands for the launch's `layer`.
+    stacked: bool  # A further operand says which of the array's matrices it is, so all layers share a kernel.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -52,7 +52,7 @@ SQUARES = variable("squares", FLOAT)
 class Rms(NamedTuple):
     """A norm of the input. Its factor for each row is applied to the products, and so need not come first.
 
-    XLA would launch one kernel for the sum of squares and another to apply it. Ours sums while it waits.
+    XLA would launch one kernel to sum the squares, and another for the factor. Ours sums them on the side.
     """
 
     gains: tuple[Term, ...]  # The variables of the operands that have an element for each column.
@@ -61,7 +61,7 @@ class Rms(NamedTuple):
 
 
 class Thin(NamedTuple):
-    """Its operands are the input, any gains, the arrays of `weights` and of `ahead`, and any layer."""
+    """Its operands are the input, any gains, and for each weight, here or ahead, its array and any place."""
 
     order: tuple[int, ...]  # The transposition that puts the input's summed axes last, in the weights' order.
     weights: tuple[Weight, ...]
@@ -75,12 +75,20 @@ class Thin(NamedTuple):
         return 1 + bool(self.rms)
 
 
+def _by_weight(thin: Thin, operands: Sequence[Array]) -> list[list[Array]]:
+    """For each weight and then each of those ahead, its array and any place in that."""
+    rest = iter(operands)
+    return [[next(rest) for _ in range(1 + weight.stacked)] for weight in (*thin.weights, *thin.ahead)]
+
+
 def _plain(thin: Thin, x: Array, *rest: Array) -> list[Array]:
     """In fp32, [rows, columns] for each weight, and for a norm the [rows, 1] sums of squares."""
     results = []
-    for weight, array in zip(thin.weights, rest[thin.inputs - 1 :], strict=False):
-        stack, layer = array.reshape(-1, *weight.shape), rest[-1] if weight.layer is None else weight.layer
-        matrix = lax.dynamic_index_in_dim(stack, layer, keepdims=False, allow_negative_indices=False)
+    for weight, (array, *place) in zip(thin.weights, _by_weight(thin, rest[thin.inputs - 1 :]), strict=False):
+        stack = array.reshape(-1, *weight.shape)
+        matrix = lax.dynamic_index_in_dim(
+            stack, place[0] if place else 0, keepdims=False, allow_negative_indices=False
+        )
         dot = functools.partial(
             lax.dot_general, dimension_numbers=(((1,), (int(weight.transposed),)), ((), ()))
         )
@@ -91,11 +99,10 @@ def _plain(thin: Thin, x: Array, *rest: Array) -> list[Array]:
 def _native(thin: Thin, *operands: Array) -> list[Array]:
     from .mosaic.thin import partial_sums
 
-    if len(operands[0]) > MOST_ROWS:  # A `vmap` has added some.
+    if not 0 < len(operands[0]) <= MOST_ROWS:  # A `vmap` has changed their number.
         return _plain(thin, *operands)
-    ends = itertools.accumulate((thin.inputs, len(thin.weights), len(thin.ahead)), initial=0)
-    inputs, arrays, later, layer = (operands[a:b] for a, b in itertools.pairwise([*ends, None]))
-    products, *squares = partial_sums(thin.weights, thin.ahead, inputs, arrays, later, layer)
+    inputs, stored = operands[: thin.inputs], _by_weight(thin, operands[thin.inputs :])
+    products, *squares = partial_sums(thin.weights, thin.ahead, inputs, stored)
     columns = itertools.accumulate((weight.columns for weight in thin.weights), initial=0)
     own = ([part[:, a:b] for part in products] for a, b in itertools.pairwise(columns))
     # XLA fuses additions into whatever reads them, but would give a reduction a launch of its own.

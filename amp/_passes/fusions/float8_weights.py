@@ -66,11 +66,9 @@ def _groups(body: Graph, context: Context) -> list[Sequence[_Product]]:
             product = _product(node, context)
         except Mismatch:
             continue
-        if is_aligned((stored := product.stored).weight):
-            source = unrounded(product.x, context)
-            groups[source, product.x.dtype, product.order, stored.weight.transposed, stored.layer].append(
-                product
-            )
+        if is_aligned(weight := product.stored.weight):
+            x = unrounded(product.x, context), product.x.dtype, product.order
+            groups[x, weight.inner, weight.transposed, product.stored.computed_place].append(product)
     parts = (
         all_[i : i + _MOST_WEIGHTS] for all_ in groups.values() for i in range(0, len(all_), _MOST_WEIGHTS)
     )
@@ -81,8 +79,8 @@ def _launches(context: Context) -> dict[Node, _Launch]:
     index, launches = context.index, dict[Node, _Launch]()
     for body in (index.graph, *(body for node in index.positions for body in node.bodies)):
         for group, later in itertools.pairwise([*_groups(body, context), ()]):
-            # Another layer's number may not be known yet.
-            is_known = later and later[0].stored.layer in (None, group[0].stored.layer)
+            # Another place in a stack may not be known yet.
+            is_known = later and later[0].stored.computed_place in (None, group[0].stored.computed_place)
             launches |= dict.fromkeys((p.node for p in group), _Launch(group, later if is_known else ()))
     return launches
 
@@ -110,8 +108,7 @@ def _match(found: Sequence[Node], context: Context) -> Match:
             Result(y.shape, y.dtype, p.x is p.node.inputs[1]) for y, p in zip(results, products, strict=True)
         ),
     )
-    layer = () if first.stored.layer is None else (first.stored.layer,)
-    arrays = (*(product.stored.array for product in (*products, *ahead)), *layer)
+    arrays = [value for product in (*products, *ahead) for value in product.stored.operands]
     twins = tuple(dict.fromkeys(product.x for product in products if product.x is not first.x))
     larger = None
     if norm := _norm_of(first, context):

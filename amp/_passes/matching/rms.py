@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...graph._ir import Node, Value
-from ...graph._kernels.rowwise import Extent, extent_of, row_sum
+from ...graph._kernels.rowwise import row_sum
 from ...graph._kernels.terms import FLOAT, Term, apply, constant, parts, substituted
 from ...graph._kernels.thin import SQUARES, Rms
 from .norms import norm_at, normed_data
@@ -32,20 +32,23 @@ def rms_normed(value: Value, context: Context) -> Normed | None:
         x, factors = rows.term(data), list(_factors(rows.term(value)))
     except Mismatch:
         return None
-    gains = {array: role.name for (array, _), role in rows.operands.items() if role.name != x}
-    if factors.count(x) != 1 or len(gains) != len(rows.operands) - 1:
+    gains = [(array, role) for (array, _), role in rows.operands.items() if role.name != x]
+    along_a_row = {None, len(data.shape) - 1}
+    if factors.count(x) != 1 or any(
+        role.name.dtype != FLOAT or {*role.axes} - along_a_row for _, role in gains
+    ):
         return None
     factors.remove(x)
     squares = apply("square", x), apply("mul", x, x), apply("integer_pow", x, power=2)
     of_columns, of_rows = (
-        _product([f for f in factors if (x in f.variables) == own]) for own in (False, True)
+        _multiplied([f for f in factors if (x in f.variables) == own]) for own in (False, True)
     )
     of_rows = substituted(of_rows, dict.fromkeys(map(row_sum, squares), SQUARES))
-    are_gains = all(extent_of(name) is Extent.COLUMN and name.dtype == FLOAT for name in gains.values())
     has_sums = any(part.op == "row_sum" for part in parts(of_rows, of_columns))
-    if not are_gains or has_sums or of_rows.variables != {SQUARES}:
+    if has_sums or of_rows.variables != {SQUARES}:
         return None
-    return Normed(data, tuple(gains), Rms(tuple(gains.values()), of_columns, of_rows), rows.sums)
+    rms = Rms(tuple(role.name for _, role in gains), of_columns, of_rows)
+    return Normed(data, tuple(array for array, _ in gains), rms, rows.sums)
 
 
 def _norm_before(value: Value, context: Context) -> Sequence[Node] | None:
@@ -69,5 +72,5 @@ def _factors(term: Term) -> Iterator[Term]:
     yield from _factors(second) if term.op == "mul" else [apply("div", constant(1), second)]
 
 
-def _product(factors: Sequence[Term]) -> Term:
+def _multiplied(factors: Sequence[Term]) -> Term:
     return functools.reduce(functools.partial(apply, "mul"), factors, constant(1))

@@ -3,23 +3,35 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ...graph._index import Index
-from ...graph._ir import Node, Value
+from ...graph._ir import Constant, Node, Value
 from ...graph._kernels.thin import Weight
 from ...lists._lists import PARTS
 from .pattern import Mismatch
 from .views import is_conversion
 
 _COPIED = "its weight is a part or a rearrangement of an array, which would be copied for a kernel"
+# XLA runs nothing for these.
+_MARKS = ("pvary", "name", "stop_gradient")
 
 
 class StoredWeight(NamedTuple):
     array: Value
-    layer: Value | None  # Which of the array's matrices it is, if only the running program knows.
+    place: Value | None  # Which of a stack's matrices it is.
     weight: Weight
     summed: tuple[int, ...]  # The matmul's summed axes of the weight, in the order of memory.
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.array,) if self.place is None else (self.array, self.place)
+
+    @property
+    def computed_place(self) -> Value | None:
+        return None if isinstance(self.place, Constant) else self.place
 
 
 def float8_source(value: Value, index: Index) -> tuple[Value, list[tuple[Node, Value]]] | None:
@@ -27,7 +39,7 @@ def float8_source(value: Value, index: Index) -> tuple[Value, list[tuple[Node, V
     moves = []
     while node := index.producers.get(value):
         widens = node.inputs and node.inputs[0].dtype == jnp.float8_e4m3fn and node.outputs[0].castable
-        if node.op in {"transpose", "reshape", "squeeze", *PARTS}:
+        if node.op in {"transpose", "reshape", "squeeze", "pvary", *PARTS}:
             moves.append((node, value))
         elif not (is_conversion(node) or (widens and node.op == "convert_element_type")):
             break
@@ -51,32 +63,43 @@ def stored_weight(value: Value, summed: tuple[int, ...], index: Index) -> Stored
     moves = [(node, result) for node, result in moves if not _keeps_order(node)]
     if len(moves) > 1 or not _is_whole(array, index):
         raise Mismatch(_COPIED)
-    layer = _layer(*moves[0]) if moves else 0
+    place = _place(*moves[0], index) if moves else None
     inner, columns = (math.prod(value.shape[axis] for axis in axes) for axes in (summed, free))
-    weight = Weight(inner, columns, order != in_memory + free, layer if isinstance(layer, int) else None)
-    return StoredWeight(array, None if isinstance(layer, int) else layer, weight, tuple(in_memory))
+    weight = Weight(inner, columns, order != in_memory + free, place is not None)
+    return StoredWeight(array, place, weight, tuple(in_memory))
 
 
 def _keeps_order(move: Node) -> bool:
-    return move.op == "squeeze" or (move.op == "reshape" and move.attrs["dimensions"] is None)
+    return move.op in ("squeeze", "pvary") or (move.op == "reshape" and move.attrs["dimensions"] is None)
 
 
-def _layer(move: Node, item: Value) -> int | Value:
+def _place(move: Node, item: Value, index: Index) -> Value:
     """Which item of a stack a move takes."""
     is_one = item.shape == (1, *move.inputs[0].shape[1:])
     if move.op == "unstack" and move.attrs["axis"] == 0:
-        return move.outputs.index(item)
+        return _number(move.outputs.index(item))
     if move.op == "slice" and is_one:
-        return int(move.attrs["start_indices"][0])
+        return _number(move.attrs["start_indices"][0])
     if move.op == "dynamic_slice" and is_one and move.inputs[1].dtype == jnp.int32:
-        return move.inputs[1]
+        return _unmarked(move.inputs[1], index)
     raise Mismatch(_COPIED)
+
+
+def _number(n: int) -> Value:
+    return Constant(jax.core.ShapedArray((), np.int32), np.int32(n))
+
+
+def _unmarked(value: Value, index: Index) -> Value:
+    while (node := index.producers.get(value)) and node.op in _MARKS:
+        value = node.inputs[0]
+    return value
 
 
 def _is_whole(array: Value, index: Index) -> bool:
     """Whether it is an argument, and not something that is cut out or computed on the way here."""
     seen, pending = {array}, [array]
-    for value in pending:
+    for marked in pending:
+        value = _unmarked(marked, index)
         if value in index.producers or value.shape != array.shape:
             return False
         earlier = set(index.crossings.get(value, ())) - seen

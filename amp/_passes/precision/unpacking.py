@@ -31,7 +31,7 @@ from .stacks import with_whole_stacks
 # It holds every FP8 number times any power of two, so scaling loses nothing.
 _SCALED_IN = np.dtype(jnp.bfloat16)
 _KEEP_SHAPE = frozenset({"copy", "name", "stop_gradient", "sharding_constraint"})
-_FOLLOWED = PARTS | LOOKUPS | _KEEP_SHAPE | {"transpose", "squeeze"}
+_FOLLOWED = PARTS | LOOKUPS | _KEEP_SHAPE | {"transpose", "squeeze", "pvary"}
 _FOLLOWS = "it moves the companion of a stored array"
 
 # For a value that still lacks its companion, the companion and how its array was stored.

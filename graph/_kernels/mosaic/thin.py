@@ -47,7 +47,7 @@ _PIECES = PANEL // 8
 
 
 class _Strips(NamedTuple):
-    """How the blocks of one launch share its weights, which differ only in their columns and layers."""
+    """How the blocks of one launch share its weights, which differ only in their columns and places."""
 
     weights: Sequence[Weight]
     rows: int
@@ -82,20 +82,28 @@ class _Strips(NamedTuple):
         start, stop = (divided((part + i) * tiles, self.splits)[0] for i in (0, 1))
         return part, strip, start, stop
 
-    def with_tiles(self, refs: Sequence[Ref], layer: Any, strip: Array, use: Callable[[Any], None]) -> None:
+    def tops(self, stored: Sequence[Sequence[Ref]]) -> list[tuple[Ref, Any]]:
+        """Each weight's array, and the row at which it starts there. A place is clamped, as in JAX."""
+        found = []
+        for weight, (array, *place) in zip(self.weights, stored, strict=True):
+            height = weight.shape[0]
+            found.append(
+                (array, jnp.clip(place[0][0], 0, array.shape[0] // height - 1) * height if place else 0)
+            )
+        return found
+
+    def with_tiles(self, tops: Sequence[tuple[Ref, Any]], strip: Array, use: Callable[[Any], None]) -> None:
         """`use(tile_at)`, where that gives the tiles of a strip. Only a branch can choose between refs."""
 
-        def tile_at(ref: Ref, weight: Weight, own: Array, step: Array) -> Ref:
-            down, across = (own, step) if weight.transposed else (step, own)
-            last = ref.shape[0] // weight.shape[0] - 1
-            top = (jnp.clip(layer, 0, last) if weight.layer is None else weight.layer) * weight.shape[0]
-            return ref.at[pl.ds(top + down * _TILE[0], _TILE[0]), pl.ds(across * _TILE[1], _TILE[1])]
+        def tile_at(array: Ref, top: Any, own: Array, step: Array) -> Ref:
+            down, across = (own, step) if self.weights[0].transposed else (step, own)
+            return array.at[pl.ds(top + down * _TILE[0], _TILE[0]), pl.ds(across * _TILE[1], _TILE[1])]
 
         first = 0
-        for ref, weight in zip(refs, self.weights, strict=True):
+        for (array, top), weight in zip(tops, self.weights, strict=True):
             own, count = strip - first, weight.columns // self.width
-            holds = len(refs) == 1 or (own >= 0) & (own < count)
-            when(holds)(functools.partial(use, functools.partial(tile_at, ref, weight, own)))
+            holds = len(tops) == 1 or (own >= 0) & (own < count)
+            when(holds)(functools.partial(use, functools.partial(tile_at, array, top, own)))
             first += count
 
 
@@ -104,34 +112,31 @@ class _Memory(NamedTuple):
 
     x: Any
     squared: Sequence[Any]
-    weights: Sequence[Any]
-    ahead: Sequence[Any]
-    layer: Sequence[Any]
+    weights: Sequence[Sequence[Any]]
+    ahead: Sequence[Sequence[Any]]
 
 
 def partial_sums(
     weights: Sequence[Weight],
     ahead: Sequence[Weight],
     inputs: Sequence[Array],
-    arrays: Sequence[Array],
-    later_arrays: Sequence[Array],
-    layer: Sequence[Array],
+    stored: Sequence[Sequence[Array]],
 ) -> list[list[Array]]:
     """The fp32 parts of the [rows, all columns] products, and of a second input's [rows, 1] sums of squares.
 
-    The start of the weights `ahead` is fetched into the GPU's cache. `layer` is empty if no weight needs it.
+    `stored` has each weight's array and any place in it, and then the same for the weights `ahead`, whose
+    start is fetched into the GPU's cache.
     """
     x, *squared = (aligned(array, 8, 1) for array in inputs)
     strips = _Strips(weights, len(x))
     slots = min(_MOST_SLOTS, _RING_BYTES // (_TILE_BYTES + 2 * len(x) * strips.depth))
+    matrices = [
+        [array.reshape(-1, weight.shape[1]), *(number.reshape(1) for number in place)]
+        for weight, (array, *place) in zip((*weights, *ahead), stored, strict=True)
+    ]
+    pieces = [array.reshape(len(x) * _PIECES, -1) for array in squared]
     operands, structure = jax.tree.flatten(
-        _Memory(
-            x,
-            [array.reshape(len(x) * _PIECES, -1) for array in squared],
-            [array.reshape(-1, weight.shape[1]) for array, weight in zip(arrays, weights, strict=True)],
-            [array.reshape(-1, weight.shape[1]) for array, weight in zip(later_arrays, ahead, strict=True)],
-            [number.reshape(1) for number in layer],
-        )
+        _Memory(x, pieces, matrices[: len(weights)], matrices[len(weights) :])
     )
 
     def kernel(*refs: Ref, **shared: Ref) -> None:
@@ -151,7 +156,7 @@ def partial_sums(
         kernel,
         out_type=[jax.ShapeDtypeStruct(shape, FLOAT) for shape in shapes],
         scratch_types={
-            "stored": tiled_buffers((slots, *_TILE), arrays[0].dtype),
+            "stored": tiled_buffers((slots, *_TILE), stored[0][0].dtype),
             "widened": tiled_buffers((2, *_TILE), x.dtype),
             "inputs": tiled_buffers((slots, len(x), strips.depth), x.dtype),
             "filled": mg.Barrier(num_arrivals=2, num_barriers=slots),
@@ -186,7 +191,7 @@ def _multiply(
     filled: Ref,
 ) -> None:
     """A block's part of one strip, times the rows."""
-    layer = memory.layer[0][0] if memory.layer else None
+    tops, later_tops = strips.tops(memory.weights), later.tops(memory.ahead)
     (part, strip, start, stop), slots = strips.share(block), stored.shape[0]
 
     def fill(step: Array) -> None:
@@ -195,7 +200,7 @@ def _multiply(
         def copy(tile_at: Any) -> None:
             mg.copy_gmem_to_smem(tile_at(step), stored.at[slot], filled.at[slot])
 
-        strips.with_tiles(memory.weights, layer, strip, copy)
+        strips.with_tiles(tops, strip, copy)
         mg.copy_gmem_to_smem(memory.x.at[:, terms], inputs.at[slot], filled.at[slot])
 
     def multiply(total: Ref) -> Array:
@@ -219,7 +224,7 @@ def _multiply(
     target = products.at[part, :, pl.ds(strip * strips.width, strips.width)]
     mosaic_store(target.transpose((1, 0)), mg.layout_cast(sums, mg.Layout.WGMMA_TRANSPOSED))
     if memory.ahead and not hopper.INTERPRET:  # The interpreter has no cache.
-        _fetch_ahead(later, memory.ahead, layer, block, strips.blocks)
+        _fetch_ahead(later, later_tops, block, strips.blocks)
 
 
 def _sum_squares(pieces: Ref, sums: Ref, block: Array) -> None:
@@ -241,7 +246,7 @@ def _widened(tile: Ref, dtype: Any) -> Array:
     return (stored if dtype == np.float16 else stored.astype(FLOAT)).astype(dtype)
 
 
-def _fetch_ahead(later: _Strips, refs: Sequence[Ref], layer: Any, block: Array, blocks: int) -> None:
+def _fetch_ahead(later: _Strips, tops: Sequence[tuple[Ref, Any]], block: Array, blocks: int) -> None:
     """The first tiles of every block of the next launch, as the slowest of those sets its time."""
     count = max(1, _AHEAD_BYTES // (_TILE_BYTES * later.blocks))
 
@@ -252,4 +257,4 @@ def _fetch_ahead(later: _Strips, refs: Sequence[Ref], layer: Any, block: Array, 
         def fetch(tile_at: Any) -> None:
             each_of(start, jnp.minimum(start + count, stop))(lambda step: mg.async_prefetch(tile_at(step)))
 
-        later.with_tiles(refs, layer, strip, fetch)
+        later.with_tiles(tops, strip, fetch)
