@@ -112,7 +112,8 @@ def test_a_stack_is_read_where_it_lies_inside_the_bodies_of_a_scans_body(name):
 
     x, serve = normal(2, 4, 128) + 3, served(fn)
     stacks, _ = serve.cast([normal(i, 3, 128, 128, scale=0.04) for i in range(2)], x)
-    assert {made for made, _ in rows(serve, KIND, stacks, x)} == {True}
+    made, details = zip(*rows(serve, KIND, stacks, x), strict=True)
+    assert all(made) and "fetching the next" in details[0]
     assert not re.search(r"stablehlo\.\w*slice.*f8E4M3", for_cuda(serve, stacks, x))
     wanted = fn([w["rounded"].astype(jnp.float32) * w["channel_scale"] for w in stacks], x)
     assert distance(compiled(serve)(stacks, x) - x, wanted - x) < TOLERANCE["bfloat16"]

@@ -185,3 +185,14 @@ def test_equal_calls_share_a_kernel_whose_compilation_starts_as_it_is_lowered(mo
     ((compile_kernel, *kernel),) = started
     if hopper.runs_here():
         compile_kernel(*kernel)
+
+
+def test_a_branch_in_a_kernel_converts_no_boolean():
+    """Mosaic's lowering would start a process for each."""
+    from amp.graph._kernels.mosaic.registers import either
+
+    def choose(condition):
+        return either(condition, lambda x: x + 1, lambda x: x - 1, np.float32(5))
+
+    assert [choose(np.bool_(value)) for value in (True, False)] == [6, 4]
+    assert "convert_element_type" not in str(jax.make_jaxpr(choose)(np.True_))

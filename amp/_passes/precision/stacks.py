@@ -17,8 +17,6 @@ from ..companions import takes_companions, with_companions
 from .rules import recorded
 
 _REASON = "it picks this trip's weight from a stack"
-# For a slice, its stack and the trip's number.
-_Items = Mapping[Value, tuple[Value, Value]]
 
 
 def with_whole_stacks(builder: GraphBuilder, scan: Node, stacks: Collection[Value]) -> Node:
@@ -31,8 +29,7 @@ def with_whole_stacks(builder: GraphBuilder, scan: Node, stacks: Collection[Valu
     (trips,) = recorded(builder, scan, _REASON, lambda: lax.iota("int32", length))
     trip = Input(_compat.without_leading_axis(trips.aval))
     wholes = [Input(stack.aval) for stack in select(scan.inputs, moving)]
-    items = {old: (whole, trip) for old, whole in zip(select(body.inputs, moving), wholes, strict=True)}
-    body = _picking(body, items, scan)
+    body = _picking(body, dict(zip(select(body.inputs, moving), wholes, strict=True)), trip, scan)
     operands = (*select(scan.inputs, moving), *select(scan.inputs, staying), trips)
     assert scan.decision is not None
     dtypes = (*select(scan.decision.operands, moving), *select(scan.decision.operands, staying), trips.dtype)
@@ -48,38 +45,37 @@ def with_whole_stacks(builder: GraphBuilder, scan: Node, stacks: Collection[Valu
     )
 
 
-def _picking(body: Graph, items: _Items, scan: Node) -> Graph:
-    """The body with nodes that pick these items, each in the innermost body that reads it."""
+def _picking(body: Graph, stacks: Mapping[Value, Value], trip: Value, scan: Node) -> Graph:
+    """The body with nodes that pick items from their `stacks`, each in the innermost body that reads it."""
     builder, picked = GraphBuilder(), dict[Value, Value]()
 
     def read(value: Value) -> Value:
-        if value in items and value not in picked:
-            (picked[value],) = recorded(builder, scan, _REASON, _item, *items[value])
+        if value in stacks and value not in picked:
+            (picked[value],) = recorded(builder, scan, _REASON, _item, stacks[value], trip)
         return picked.get(value, value)
 
     for node in body.nodes:
-        for item in filter(items.__contains__, dict.fromkeys(node.inputs) if takes_companions(node) else ()):
-            node = _given_the_stack(node, item, items[item], scan)
+        node = _given_the_stacks(node, stacks, trip, scan) if takes_companions(node) else node
         builder.add(replace(node, inputs=tuple(map(read, node.inputs))))
     outputs = tuple(map(read, body.outputs))
     return Graph(body.inputs, builder.build().nodes, outputs)
 
 
-def _given_the_stack(node: Node, item: Value, source: tuple[Value, Value], scan: Node) -> Node:
-    """The checkpoint, branch or loop with an item's stack and trip, unless it slices or carries the item."""
-    stack, trip = source
-    inner = [value for outer, value in entries(node) if outer is item]
-    if not {*inner} <= {*unchanging(node)}:
-        return node
-    items = {value: (Input(stack.aval), Input(trip.aval)) for value in inner}
-    bodies = [
-        replace(
-            _picking(body, items, scan), inputs=tuple(items[v][0] if v in items else v for v in body.inputs)
-        )
-        for body in node.bodies
-    ]
-    node = replace(node, inputs=tuple(stack if value is item else value for value in node.inputs))
-    return with_companions(node, bodies, dict([source, *items.values()]))
+def _given_the_stacks(node: Node, stacks: Mapping[Value, Value], trip: Value, scan: Node) -> Node:
+    """The checkpoint, branch or loop with a stack in place of each item that it does not slice or carry."""
+    fixed = set(unchanging(node))
+    items = stacks.keys() - {outer for outer, inner in entries(node) if inner not in fixed}
+    wholes = {inner: Input(stacks[outer].aval) for outer, inner in entries(node) if outer in items}
+    trips, bodies = {stacks[item]: trip for item in items}, []
+    for body in node.bodies:
+        if own := [wholes[value] for value in body.inputs if value in wholes]:
+            # A body gets the trip once, or its weights would not be seen to be of one layer.
+            trips[own[0]] = Input(trip.aval)
+            inputs = tuple(wholes.get(value, value) for value in body.inputs)
+            body = replace(_picking(body, wholes, trips[own[0]], scan), inputs=inputs)
+        bodies.append(body)
+    node = replace(node, inputs=tuple(stacks[value] if value in items else value for value in node.inputs))
+    return with_companions(node, bodies, trips)
 
 
 def _item(stack: Array, trip: Array) -> Array:
