@@ -12,8 +12,8 @@ from .norms import norm_at, normed_data
 from .pattern import Context, Mismatch
 from .rows import ELEMENTWISE, Rows, is_move
 
-# Between a norm's sum and its result lie about a dozen ops.
-_MOST_NODES = 32
+# Between a norm's sum and its result lie about a dozen ops, with up to two operands each.
+_MOST_VALUES = 64
 
 
 class Normed(NamedTuple):
@@ -58,7 +58,7 @@ def _norm_before(value: Value, context: Context) -> Sequence[Node] | None:
         node = context.index.producers.get(later)
         if node and (found := norm_at(node, context)):
             return found
-        if node and (node.op in ELEMENTWISE or is_move(node)) and len(values) < 2 * _MOST_NODES:
+        if node and (node.op in ELEMENTWISE or is_move(node)) and len(values) < _MOST_VALUES:
             values += (earlier for earlier in node.inputs if earlier not in values)
     return None
 
