@@ -150,6 +150,39 @@ def test_hidden_blocks_are_not_read(kernel_runs):
         assert np.array_equal(got[:, :128], wanted[:, :128])
 
 
+def pulled_back(fn, learned, data, cotangent):
+    return jax.vjp(lambda w: fn(w, data), learned)[1](cotangent)[0]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Form(280, 280, group=2, masks=("causal", "right padding"), score="temperature", sink=True),
+        Form(200, 70, size=192, masks=("right padding",), weight="dropout", dtype="float16"),
+    ],
+    ids=["narrow", "wide"],
+)
+def test_blocks_of_queries_with_no_cotangent_add_nothing(kernel_runs, form):
+    """One block keeps a single element, and in another each row's delta alone would vanish."""
+    learned, data = form.arguments()
+    learned["v"][..., 1] = 0
+    cotangent = np.zeros((1, form.queries, form.group, form.value_size), np.float32)
+    cotangent[0, 127, -1, 63], cotangent[0, 192:196, 0, 1] = 4, 1
+    mixed = by_flash(form, learned, data, dtype=form.dtype)
+    got = jax.jit(functools.partial(pulled_back, mixed))(learned, data, cotangent)
+    wanted = in_fp32(functools.partial(pulled_back, form), learned, data, cotangent)
+    assert distance(got, wanted) < TOLERANCE[form.dtype]
+
+
+def test_a_result_that_is_not_finite_spoils_the_gradient_even_with_no_cotangent(kernel_runs):
+    form = Form(128, 128, masks=("right padding",))
+    learned, data = form.arguments()
+    learned["q"][0, 100, 0, 5] = np.nan
+    cotangent = normal(0, 1, 128, 1, 64) * (np.arange(128) < 64)[:, None, None]
+    got = jax.jit(functools.partial(pulled_back, by_flash(form, learned, data)))(learned, data, cotangent)
+    assert np.isnan(got["q"][0, 100]).all() and np.isnan(got["k"][0, 0]).all()
+
+
 def test_a_slope_on_the_keys_positions(kernel_runs):
     """Nearly all of each row's share in its gradient cancels."""
 

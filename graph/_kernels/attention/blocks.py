@@ -65,6 +65,11 @@ def can_hide(plan: Plan) -> bool:
     return bool(open_gates(plan)) and not of_term(plan.score, {SCORE: _PRODUCTS}).low > _HIDDEN
 
 
+def may_have_padding(plan: Plan) -> bool:
+    """Whether the data can hide keys. Positions alone, as in a causal mask, mark no padding."""
+    return can_hide(plan) and any(gate.variables - {QUERY, KEY} for gate in open_gates(plan))
+
+
 def classify(
     plan: Plan, values: Mapping[Term, Array], lengths: tuple[int, int], block: tuple[int, int]
 ) -> tuple[Array, Array]:

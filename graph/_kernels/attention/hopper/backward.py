@@ -8,6 +8,8 @@ delta is the sum of P * dP, which equals that of the result times its cotangent.
 
 The product for dP starts only once P is made. Sooner, its accumulator would take registers while the score
 function needs them, and fewer thread blocks would fit on a multiprocessor.
+
+A block of queries is idle if its cotangent is zero, as that of padding is. Both kernels skip it.
 """
 
 import functools
@@ -16,11 +18,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ...mosaic.registers import VECTORS, load, mg, pl
+from ...mosaic.registers import VECTORS, load, mg, pl, when
 from ...terms import FLOAT, Term
-from ..blocks import has_no_fill, itinerary
+from ..blocks import has_no_fill, itinerary, may_have_padding
 from ..plan import SCORE, WEIGHT, Plan
 from ..residuals import DELTA, LOG2_E, LOG_SUM, LOG_TOTAL, PEAK, padded_length, weight_of
 from ..slopes import OF_SCORE, OF_WEIGHT, common_scale, factored, of_extra, of_product
@@ -39,6 +42,9 @@ from .sweep import (
     panels,
 )
 from .tiles import Tile
+
+# The log total by which the first kernel marks an idle block for the second. No real one is infinite.
+_IDLE = np.float32(np.inf)
 
 
 def query_gradient(
@@ -66,6 +72,7 @@ def query_gradient(
         side_results=[jax.ShapeDtypeStruct((batch, heads, 4, padded), FLOAT)],
         direct={"statistics": statistics},
         summed=plan.has_biases,
+        reduction_bytes=128 * may_have_padding(plan),
     )
     job = completed(job, call, drawn=drawn)
 
@@ -76,6 +83,7 @@ def query_gradient(
         peak, log_total = (load(given.at[i, mine], 0) for i in (PEAK, LOG_TOTAL))
         products = (a[...].astype(FLOAT) * b[...].astype(FLOAT) for a, b in zip(out, of_out, strict=True))
         lines = [peak, log_total, peak * LOG2_E + log_total, functools.reduce(jnp.add, products).sum(1)]
+        is_idle = _is_idle(of_out, lines[DELTA]) if may_have_padding(plan) else None
 
         def step(block: Block, delta: Any, scores: Any, of_weights: Any) -> Any:
             tile, (key, value) = Tile.of(job, sweep, block), block.streamed
@@ -99,7 +107,9 @@ def query_gradient(
             return delta
 
         zeros = mg.layout_cast(jnp.zeros(tiling.rows, FLOAT), VECTORS[0]) if exact_delta else None
-        delta = _visit(sweep, tiling, step, 2, zeros)
+        delta = sweep.visit(_with_accumulators(tiling, step, 2), zeros, unless=is_idle)
+        if is_idle is not None:
+            lines[LOG_TOTAL] += jnp.where(is_idle, _IDLE, 0)
         for i, line in enumerate([*lines[:DELTA], delta] if exact_delta else lines):
             sweep.side_results[0][place.batch, place.head, i, mine] = line
         sweep.store([[total[...] * common_scale(plan) for total in sums]])
@@ -159,7 +169,11 @@ def key_gradients(
                     mg.wgmma(total, sweep.operand(of_scores), panel)
             mg.wgmma_wait(0)
 
-        _visit(sweep, tiling, step, 1 + of_key)
+        def unless_idle(block: Block, _: None) -> None:
+            is_busy = block.strips["lines"][LOG_TOTAL, 0] != _IDLE if may_have_padding(plan) else True
+            when(is_busy)(lambda: _with_accumulators(tiling, step, 1 + of_key)(block, None))
+
+        sweep.visit(unless_idle, None)
         results = (
             [total[...] * common_scale(plan) for total in key_sums],
             [total[...] for total in value_sums],
@@ -209,15 +223,21 @@ def by_score(
                 added = tile.evaluate(of_extra(plan.score, weight, name), values)
                 ref[batch, head, mine, pl.ds(block.place.column, tiling.columns)] = added
 
-        _visit(sweep, tiling, step, 2)
+        sweep.visit(_with_accumulators(tiling, step, 2), None)
 
     return launch(job, body)
 
 
-def _visit(sweep: Sweep, tiling: Tiling, step: Callable[..., Any], products: int, carry: Any = None) -> Any:
+def _with_accumulators(tiling: Tiling, step: Callable[..., Any], products: int) -> Callable[..., Any]:
     """`step(block, carry, *accumulators)` gets one for each product of a tile."""
     shapes = [(tiling.rows, tiling.columns)] * products
-    return sweep.visit(lambda *given: accumulators(functools.partial(step, *given), *shapes), carry)
+    return lambda *given: accumulators(functools.partial(step, *given), *shapes)
+
+
+def _is_idle(cotangent: Sequence[Any], delta: Array) -> Array:
+    """A result that is not finite has made its delta NaN, and must spoil the gradients too."""
+    sizes = functools.reduce(jnp.add, (jnp.abs(panel[...].astype(FLOAT)) for panel in cotangent))
+    return (sizes.sum(1) + jnp.abs(delta)).sum() == 0
 
 
 def _softmax(

@@ -72,7 +72,7 @@ class Sweep(NamedTuple):
     held: list[list[Ref]]
     direct: dict[Any, Ref]  # In global memory, as are the side results.
     side_results: list[Ref]
-    visit: Callable[[Callable[[Block, Any], Any], Any], Any]  # `visit(step, carry)` folds over the blocks.
+    visit: Callable[..., Any]  # `visit(step, carry, unless=None)` folds `step(block, carry)` over the blocks.
     store: Callable[[Sequence[Sequence[Array]]], None]  # Takes the panels of each result.
     operand: Callable[[Array], Any]  # Makes a tile the left operand of a product.
 
@@ -92,6 +92,7 @@ class Job(NamedTuple):
     strips: Mapping[Any, Strip] = {}
     itinerary: Any = None  # See `blocks.itinerary`.
     exact_math: bool = False
+    reduction_bytes: int = 0  # Of shared memory, for sums across warps.
     interpret: Any = None
 
 
@@ -171,7 +172,7 @@ def _kernel(job: Job, body: Callable[..., None], types: Sequence[Any]) -> Any:
         compiler_params=mg.CompilerParams(
             approx_math=not job.exact_math,
             unsafe_no_auto_barriers=True,  # A slot is refilled only once its `emptied` barrier says so.
-            reduction_scratch_bytes=0,
+            reduction_scratch_bytes=job.reduction_bytes,
             lowering_semantics=mg.LoweringSemantics.Lane,
         ),
     )
@@ -313,9 +314,13 @@ def _sweep(job: Job, memory: _Memory, scratch: _Scratch) -> Sweep:
         when(has_successor & (warpgroup == 0))(lambda: refill(step))
         return carry
 
-    def visit(work: Callable[[Block, Any], Any], carry: Any) -> Any:
-        carry = lax.fori_loop(jnp.int32(0), open_steps, functools.partial(advance, work, True), carry)
-        return lax.fori_loop(open_steps, steps, functools.partial(advance, work, False), carry)
+    def visit(work: Callable[[Block, Any], Any], carry: Any, unless: Array | None = None) -> Any:
+        middle, end = open_steps, steps
+        if unless is not None:  # The first copies have started, and must land before the thread block ends.
+            pl.loop(0, jnp.where(unless, ahead, 0))(lambda slot: mg.barrier_wait(scratch.filled.at[slot]))
+            middle, end = jnp.where(unless, 0, middle), jnp.where(unless, 0, end)
+        carry = lax.fori_loop(jnp.int32(0), middle, functools.partial(advance, work, True), carry)
+        return lax.fori_loop(middle, end, functools.partial(advance, work, False), carry)
 
     def store(results: Sequence[Sequence[Array]]) -> None:
         # The held operands are no longer needed, so the results leave through their buffers.
