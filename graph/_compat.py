@@ -350,7 +350,8 @@ def cudnn_version() -> int | None:
 
 # Mosaic GPU changes from one patch release to the next. Our kernels are tested from the first to the last.
 MOSAIC_VERSIONS = ("0.10.2", "0.12.2")
-MOSAIC_LACKS = frozenset({"sqrt"} if jax.__version_info__ < (0, 11, 2) else ())  # Of the ops in a term.
+_MOSAIC_GAINED = {"concatenate": (0, 11, 0), "sqrt": (0, 11, 2)}  # Of the ops that our kernels may use.
+MOSAIC_LACKS = frozenset(op for op, version in _MOSAIC_GAINED.items() if jax.__version_info__ < version)
 # Whether Mosaic GPU's interpreter can multiply a tile that is in registers, or add a product to one.
 INTERPRETS_REGISTER_OPERANDS = jax.__version_info__ >= (0, 12, 2)
 

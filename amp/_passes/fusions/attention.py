@@ -243,8 +243,9 @@ def _planned(
     if not found:
         return match
     for i, projected in found.items():
-        batch, length, heads, features = roles.wanted[i]
-        own[i] = Laid(projected.x.value, (batch, length, heads, (), features)), projected.scale
+        batch, length, _, features = roles.wanted[i]
+        layout = batch, length, roles.key_heads, () if i else roles.group, features
+        own[i] = Laid(projected.x.value, layout), projected.scale
     apart, scales = zip(*own, strict=True)
     return match._replace(larger=plan(apart, Joint(tuple(found), axis=3), math.prod(scales), found))
 
@@ -263,12 +264,8 @@ def _numbered(
     """With numbers for the axes and the operands, so that equal layers get equal plans."""
     score = substituted(weights.score, {SCORE: apply("mul", SCORE, constant(scale))})
     given = [laid.layout for laid in data]
-    numbers = dict(
-        zip(
-            dict.fromkeys(axes_of(sum((*given, *(x.inner for x in projected.values())), ()))),
-            itertools.count(),
-        )
-    )
+    inner = (x.inner + (x.rotary.features if x.rotary else ()) for x in projected.values())
+    numbers = dict(zip(dict.fromkeys(axes_of(sum((*given, *inner), ()))), itertools.count()))
     operands = tracer.operands(*filter(None, (weights.score, weights.weight, weights.sink)))
     keys = tracer.random_keys if BITS in weights.weight.variables else None
     names = {name: variable(i, name.dtype) for i, name in enumerate(operands)}
@@ -315,7 +312,9 @@ def _projection(
 ) -> tuple[list[Value], Projection]:
     """And its operands."""
     (member, first), *_ = found.items()
-    boxes = (box for x in found.values() for box in (x.weight, x.bias) if box)
+    rotaries = {i: x.rotary for i, x in found.items() if x.rotary}
+    boxes = [box for x in found.values() for box in (x.weight, x.bias) if box]
+    boxes += [box for x in rotaries.values() for _, box in x.factors]
     operands = [first.x.value, *dict.fromkeys(box.value for box in boxes)]
 
     def piece(box: Box, *wanted: Sequence[Axis]) -> Piece:
@@ -327,13 +326,21 @@ def _projection(
             numbered(tuple(map(tuple, wanted))),
         )
 
+    def columns(i: int) -> Layout:
+        return roles.wanted[i][2], axes_of(rotaries[i].features) if i in rotaries else roles.wanted[i][3]
+
     whole = Box(first.x.value, first.x.value.shape, first.x.layout, (0,) * len(first.x.layout))
     return operands, Projection(
         len(operands),
         piece(whole, *roles.wanted[member][:2], axes_of(first.inner)),
-        tuple(piece(x.weight, axes_of(x.inner), *roles.wanted[i][2:]) for i, x in found.items()),
-        tuple(x.bias and piece(x.bias, *roles.wanted[i][2:]) for i, x in found.items()),
+        tuple(piece(x.weight, axes_of(x.inner), *columns(i)) for i, x in found.items()),
+        tuple(x.bias and piece(x.bias, *columns(i)) for i, x in found.items()),
         tuple(at for at, x in enumerate(found.values()) if x.is_centred),
+        tuple(
+            (sign, piece(box, *roles.wanted[i][:2], x.features[0], (), x.features[2]))
+            for i, x in rotaries.items()
+            for sign, box in x.factors
+        ),
     )
 
 

@@ -1,18 +1,23 @@
-"""Recognising that attention's query, key and value are one input times weights, plus biases."""
+"""Recognising that attention's query, key and value are one input times weights, plus biases.
+
+The query and the key may then be rotated.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...graph._ir import CAST, FLOAT32, DType, Node, Value
 from ...graph._products import asks_for_precision, dot_dimensions
+from ...graph._sharding import most_devices
 from ...lists._lists import PARTS, RESHAPES
 from ..precision.keys import centres_keys
-from .axes import Layout, axes_of, finest, fresh, shape_of
+from .axes import Axis, Layout, axes_of, finest, fresh, shape_of
 from .joints import factor_of, maker_of
 from .pattern import Context
 from .places import Places, axes_in, before, places_of, unbroadcast
 from .products import result_sources
 from .repeats import Laid
+from .rotary import ENDS, Read, rotation_of
 from .views import is_conversion
 
 # Beyond these, a score could overflow or vanish where the original does not.
@@ -28,8 +33,14 @@ class Box(NamedTuple):
     starts: tuple[int, ...]
 
 
+class Rotary(NamedTuple):
+    features: Layout  # As the kernels order them: runs of pairs, the members of a pair, and one run.
+    is_interleaved: bool
+    factors: tuple[tuple[int, Box], ...]  # Each with its sign.
+
+
 class Projected(NamedTuple):
-    """`scale * (x @ weight + bias)`"""
+    """`scale * rotary(x @ weight + bias)`"""
 
     x: Laid
     inner: Layout  # What the product sums over.
@@ -37,24 +48,39 @@ class Projected(NamedTuple):
     bias: Box | None
     scale: float
     is_centred: bool  # Its bias is taken off again, and only gets a gradient.
+    rotary: Rotary | None = None
 
 
 def projections(
     data: Sequence[Laid], wanted: Sequence[Layout], half: DType, context: Context
 ) -> dict[int, Projected]:
-    """Those of the three that share an input and have the key's heads, if one matmul for all would gain."""
+    """Those of the three that share an input, if one matmul for all would gain."""
     groups: dict[Hashable, dict[int, Projected]] = {}
     for i, (laid, layout) in enumerate(zip(data, wanted, strict=False)):
-        found = shape_of(layout[2:]) == shape_of(wanted[1][2:]) and _projected(laid, layout, half, context)
+        fits = _fits_beside(laid, layout, wanted[1])
+        found = fits and _projected(Read(laid.value, places_of(laid.layout)), layout, half, context, i < 2)
         if found and (found.scale == 1 if i == 2 else _SCALES[0] <= found.scale <= _SCALES[1]):
             rows = axes_of(layout[:2])
             form = (tuple((rows.index(a), a.size) for a in finest(g) if a in rows) for g in found.x.layout)
             order = tuple(found.x.layout.index(group) for group in found.inner if group)
             groups.setdefault((unrounded(found.x.value, context), *form, order), {})[i] = found
-    best = max(groups.values(), key=len, default={})
-    gains = len({x.weight.value for x in best.values()}) > 1 or any(x.bias for x in best.values())
+    best = max(map(_rotated_alike, groups.values()), key=len, default={})
+    gains = len({x.weight.value for x in best.values()}) > 1 or any(x.bias or x.rotary for x in best.values())
     may_be_saved = any(is_under_a_policy(x.x.value, context) for x in best.values())
     return best if len(best) > 1 and gains and not may_be_saved else {}
+
+
+def _fits_beside(laid: Laid, layout: Layout, key: Layout) -> bool:
+    """Devices share out a joint by key head. With too few of those, more query heads could not stay split."""
+    (heads, size), (key_heads, key_size) = shape_of(layout[2:]), shape_of(key[2:])
+    return size == key_size and (heads == key_heads or key_heads % most_devices(laid.value.aval) == 0)
+
+
+def _rotated_alike(group: dict[int, Projected]) -> dict[int, Projected]:
+    """The kernels reorder the features of what is rotated, which must be both query and key, or neither."""
+    pairings = [x.rotary.is_interleaved for x in group.values() if x.rotary]
+    is_whole = len(group) == 3 and pairings in ([False] * 2, [True] * 2)
+    return group if is_whole else {i: x for i, x in group.items() if not x.rotary}
 
 
 def unrounded(x: Value, context: Context) -> Value:
@@ -74,9 +100,11 @@ def is_under_a_policy(x: Value, context: Context) -> bool:
     return x in context.constants.once(is_under_a_policy, under_a_policy)
 
 
-def _projected(laid: Laid, wanted: Layout, half: DType, context: Context) -> Projected | None:
-    value, scale, is_centred = laid.value, 1.0, False
-    places: Places | None = places_of(laid.layout)
+def _projected(
+    read: Read, wanted: Layout, half: DType, context: Context, may_rotate: bool = False
+) -> Projected | None:
+    value, scale, is_centred = read.value, 1.0, False
+    places: Places | None = read.places
     bias: tuple[Value, Places] | None = None
     while places is not None and (node := maker_of(value, context)):
         source = node.inputs[0]
@@ -85,6 +113,9 @@ def _projected(laid: Laid, wanted: Layout, half: DType, context: Context) -> Pro
             added = bias and _box(*bias)
             is_vector = not bias or (added and {*axes_of(added.layout)}.isdisjoint(axes_of(wanted[:2])))
             return Projected(*parts, added, scale, is_centred) if parts and is_vector else None
+        may_be_rotated = may_rotate and node.op in ENDS and not (bias or is_centred)
+        if may_be_rotated and (found := _rotated(Read(value, places), wanted, half, context)):
+            return found._replace(scale=found.scale * scale)
         if node.op in RESHAPES | PARTS and source.size >= value.size:
             places = before(node, value, places, context.constants)
         elif centres_keys(node):
@@ -103,6 +134,28 @@ def _projected(laid: Laid, wanted: Layout, half: DType, context: Context) -> Pro
             return None
         value = source
     return None
+
+
+def _rotated(read: Read, wanted: Layout, half: DType, context: Context) -> Projected | None:
+    def is_data(part: Read, pairs: Sequence[Axis]) -> bool:
+        return _projected(part, (*wanted[:3], tuple(pairs)), half, context) is not None
+
+    rotation = rotation_of(read, wanted[3], is_data, context)
+    if rotation is None:
+        return None
+    features = rotation.pairs[:-1], rotation.members, rotation.pairs[-1:]
+    found = _projected(rotation.source, (*wanted[:3], axes_of(features)), half, context)
+    boxes = [_box(*_unspread(*x.factor, context)) for x in rotation.summands]
+    # All heads must share the factors.
+    shared = {*axes_of((*wanted[:2], rotation.pairs))}
+    factors = tuple(
+        (x.sign, box)
+        for x, box in zip(rotation.summands, boxes, strict=True)
+        if box and {*axes_of(box.layout)} <= shared
+    )
+    if found is None or found.is_centred or len(factors) < len(boxes):
+        return None
+    return found._replace(rotary=Rotary(features, rotation.is_interleaved, factors))
 
 
 def _converts(node: Node, half: DType) -> bool:

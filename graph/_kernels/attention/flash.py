@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-import jax.numpy as jnp
 from jax import Array
 
 from ..._device import Device
@@ -19,7 +18,8 @@ from .flash_call import EXPORTED, Inputs, attend, pull_back
 from .joint import arranged_joint, separated, wanted_apart, written_or
 from .learned import of_extras
 from .plan import KEY, QUERY, Plan, arranged_data, arranged_extras, as_given
-from .projection import misfit, with_projection
+from .projection import by_key_head, misfit, with_projection
+from .rotary import TABLES
 from .speed import cudnn_is_faster, decoding, plain_ops_are_faster
 
 _WIDEST = 256
@@ -45,6 +45,7 @@ def _backward(
     operands: Sequence[Array],
     residuals: Sequence[Array],
     cotangents: Sequence[Array],
+    tables: Array | None = None,
 ) -> list[Array]:
     """The gradients that are wanted, and then those of the projections' biases, if there are any."""
     (inputs, joint), (out, _, *drawn) = _inputs(plan, operands), residuals
@@ -53,7 +54,8 @@ def _backward(
         extra.variable for extra in select(plan.extras, wanted_apart(plan, wanted)[3 : 3 + len(plan.extras)])
     ]
     learned = [name for name in names if name.dtype == FLOAT]
-    found = pull_back(inputs, joint, of_out, *residuals, exact_delta=bool(learned))
+    given = inputs if tables is None else inputs._replace(values={**inputs.values, TABLES: tables})
+    found = pull_back(given, joint, of_out, *residuals, exact_delta=bool(learned))
     lines, *sums = found[3 + 2 * len(joint) :]
 
     def arranged(*given: Array) -> list[Array]:
@@ -65,7 +67,7 @@ def _backward(
     if joint and wanted[0]:
         results[0] = written_or(plan, found[3], found[4], results[0])
     if plan.joint and sums:
-        results.append(jnp.stack([sums[i].sum((0, 1)) for i in plan.joint.members], 1).ravel())
+        results.append(by_key_head(plan, [sums[i].sum((0, 1)) for i in plan.joint.members]))
     return results
 
 
@@ -108,7 +110,9 @@ def _mode(call: Call) -> str:
         "with a sink": plan.sink is not None,
     }
     mode = ", ".join(text for text, holds in does.items() if holds) or "with no mask"
-    return f"{mode}, after one matmul for its projections" if plan.projection else mode
+    if plan.projection is None:
+        return mode
+    return f"{mode}, after one matmul for its projections{' and rotary positions' * bool(plan.projection.rotary)}"
 
 
 FLASH = Kernel(

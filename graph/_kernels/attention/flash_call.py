@@ -21,6 +21,7 @@ from .joint import parts_of
 from .plan import SCORE, WEIGHT, Plan, drawing, positions
 from .reference import attention, products
 from .residuals import DELTA, LOG2_E, LOG_TOTAL, PEAK, drawn_masks, padded_length, residual_types
+from .rotary import TABLES, rotated
 from .shards import Like, on_shards
 from .slopes import OF_SCORE, OF_WEIGHT, of_extra
 
@@ -141,6 +142,8 @@ def _pull_back(
         return attention(inputs.plan, query, key, value, _values(inputs))[0]
 
     found = gradients(result, (inputs.query, inputs.key, inputs.value), [True] * 3, cotangent)
+    for member in (0, 1) if TABLES in inputs.values else ():
+        found[member] = rotated(found[member], inputs.values[TABLES], member, backwards=True).astype(out.dtype)
     delta = (out.astype(FLOAT) * cotangent.astype(FLOAT)).sum(3).mT
     if exact_delta:
         values, reaching = _weights(inputs, cotangent, statistics)

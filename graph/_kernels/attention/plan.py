@@ -22,6 +22,7 @@ from ..threefry import random_bits
 # A score this low has no weight beside an ordinary one. BERT's masks use the value.
 MASKED = -1e4
 LOWEST = float(np.finfo(np.float32).min)
+PAIRS = 32  # Of rotary features, in the 64 columns that a kernel handles at once.
 
 SCORE = variable("score", FLOAT)  # query . key, before any scale
 WEIGHT = variable("weight", FLOAT)  # What the softmax gives.
@@ -85,6 +86,8 @@ class Projection(NamedTuple):
     weights: tuple[Piece, ...]  # [inner, heads, size] for each member,
     biases: tuple[Piece | None, ...]  # and [heads, size].
     centred: tuple[int, ...]  # Which of the biases are not added, as the softmax ignores them.
+    # If the query and the key are rotated, the signs and factors that `rotary.tables_of` takes.
+    rotary: tuple[tuple[int, Piece], ...] = ()
 
 
 @dataclass(frozen=True)

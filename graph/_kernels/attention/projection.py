@@ -1,8 +1,10 @@
 """One matmul, with the biases added in its epilogue, for all the members of a joint.
 
-Apart, each projection would take a pass over memory to add its bias, and write a gradient of the input.
+Apart, each projection would take a pass over memory to add its bias or to be rotated, and write a gradient of
+the input.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._compat import MOSAIC_LACKS
 from ..._varied import Function, gradients
 from ..products import ALIGNED, PRODUCTS, Epilogue, product
 from ..terms import FLOAT, apply, variable
+from . import rotary
 from .plan import Piece, Plan, arranged
 
 # With fewer, the arrays stay in the cache, and joining the weights costs more than it saves.
@@ -27,6 +31,8 @@ def misfit(plan: Plan) -> str | None:
     if plan.projection is None:
         return None
     batch, length, inner = plan.shape(plan.projection.x.wanted)
+    if plan.projection.rotary and (inner > _LONGEST or "concatenate" in MOSAIC_LACKS):
+        return "its rotary positions cannot join its projections"
     return (
         "its projections are too small to join" if batch * length < FEWEST_ROWS or inner % ALIGNED else None
     )
@@ -35,14 +41,15 @@ def misfit(plan: Plan) -> str | None:
 def with_projection(forward: Function, backward: Function) -> tuple[Function, Function]:
     """A kernel's two functions, from those that are given the joint.
 
-    `backward` also gives the biases' gradient, last. Summing it here would take a pass over memory.
+    `backward` also gives the biases' gradient, last. Summing it here would take a pass over memory. Given the
+    rotary `tables`, it gives the gradients from before the rotation.
     """
 
     def projected_forward(plan: Plan, *operands: Array) -> Any:
         if plan.projection is None:
             return forward(plan, *operands)
         count = plan.projection.operands
-        joint = _joint(plan, *_matrices(plan, *operands[:count]))
+        joint = _joint(plan, *operands[:count])
         return [*forward(plan, joint, *operands[count:]), joint]
 
     def projected_backward(
@@ -51,10 +58,15 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
         if plan.projection is None:
             return backward(plan, wanted, operands, residuals, *rest)
         count, (*residuals, joint) = plan.projection.operands, residuals
+        learns_tables = any(wanted[piece.position] for _, piece in plan.projection.rotary)
+        tables = _tables(plan, *operands[:count]) if plan.projection.rotary and not learns_tables else None
         of_joint, *others = backward(
-            plan, (True, *wanted[count:]), (joint, *operands[count:]), residuals, *rest
+            plan, (True, *wanted[count:]), (joint, *operands[count:]), residuals, *rest, tables=tables
         )
         of_bias = [others.pop()] if plan.has_biases else []
+        if learns_tables:  # Their gradient needs the joint from before the rotation, which was not kept.
+            again = functools.partial(_joint, plan, plainly=True)
+            return [*gradients(again, operands[:count], wanted[:count], of_joint), *others]
         found = [*_pulled_back(of_joint, *_matrices(plan, *operands[:count])[:2]), *of_bias]
         own = gradients(lambda *given: _matrices(plan, *given), operands[:count], wanted[:count], found)
         if of_joint.dtype == jnp.float16:  # The loss scaler reads them too, and XLA would part them twice.
@@ -64,41 +76,64 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
     return projected_forward, projected_backward
 
 
-def _matrices(plan: Plan, *operands: Array) -> list[Array]:
-    """The input [batch, length, inner], the weight [inner, columns], and any bias [columns] in fp32.
+def _read(plan: Plan, piece: Piece, operands: Sequence[Array], dtype: Any = None) -> Array:
+    """With size 1 where it does not vary."""
+    x = jnp.asarray(operands[piece.position], dtype).reshape(piece.shape)
+    x = lax.slice(x, piece.starts, np.add(piece.starts, plan.shape(piece.given)).tolist())
+    result: Array = arranged(x, piece.given, piece.wanted, plan.sizes)
+    return result
 
-    The columns go head by head, so that devices which share out the heads have whole runs of them.
-    """
+
+def _matrices(plan: Plan, *operands: Array) -> list[Array]:
+    """The input [batch, length, inner], the weight [inner, columns], and any bias [columns] in fp32."""
     projection = plan.projection
     assert projection is not None
 
     def read(piece: Piece, dtype: Any = None) -> Array:
-        x, ends = operands[piece.position], np.add(piece.starts, plan.shape(piece.given)).tolist()
-        x = lax.slice(jnp.asarray(x, dtype).reshape(piece.shape), piece.starts, ends)
-        return jnp.broadcast_to(arranged(x, piece.given, piece.wanted, plan.sizes), plan.shape(piece.wanted))
+        return jnp.broadcast_to(_read(plan, piece, operands, dtype), plan.shape(piece.wanted))
 
-    weight = jnp.stack(list(map(read, projection.weights)), 2)
-    matrices = [read(projection.x), lax.collapse(weight, 1)]
+    weights = list(map(read, projection.weights))
+    matrices = [read(projection.x), by_key_head(plan, weights)]
     if not plan.has_biases:
         return matrices
-    biases = [
-        read(piece, FLOAT) if piece else jnp.zeros(weight.shape[1::2], FLOAT) for piece in projection.biases
-    ]
+    pairs = zip(projection.biases, weights, strict=True)
+    biases = [read(piece, FLOAT) if piece else jnp.zeros(weight.shape[1:], FLOAT) for piece, weight in pairs]
     for i in projection.centred:
         biases[i] -= lax.stop_gradient(jnp.where(jnp.isfinite(biases[i]), biases[i], 0))
-    return [*matrices, jnp.stack(biases, 1).ravel()]
+    return [*matrices, by_key_head(plan, biases)]
 
 
-def _joint(plan: Plan, x: Array, weight: Array, *bias: Array) -> Array:
-    """[batch, length, heads, members, size]"""
-    assert plan.joint is not None
-    if bias and len(weight) <= _LONGEST:
+def by_key_head(plan: Plan, members: Sequence[Array]) -> Array:
+    """From [..., heads, size] each, the joint's [..., columns].
+
+    Each key head is followed by the next, so that devices which share out the heads have whole runs of them.
+    """
+    *_, heads, size = plan.shape(plan.wanted.key)
+    joint = jnp.concatenate([x.reshape(*x.shape[:-2], heads, -1, size) for x in members], -2)
+    return lax.collapse(joint, joint.ndim - 3)
+
+
+def _tables(plan: Plan, *operands: Array) -> Array:
+    assert plan.projection is not None
+    factors = (sign * _read(plan, piece, operands, FLOAT) for sign, piece in plan.projection.rotary)
+    shape = (1, *plan.shape(plan.projection.rotary[0][1].wanted)[1:])
+    return rotary.tables_of([jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, shape)) for x in factors])
+
+
+def _joint(plan: Plan, *operands: Array, plainly: bool = False) -> Array:
+    """[batch, length, key heads, the heads that go with each, size]"""
+    assert plan.projection is not None
+    (x, weight, *bias), (*_, heads, size) = _matrices(plan, *operands), plan.shape(plan.wanted.key)
+    if plan.projection.rotary:
+        weight, *bias = (y.reshape(*y.shape[:-1], heads, -1) for y in (weight, *bias))
+        given = x, weight, _tables(plan, *operands), *bias
+        joint = rotary.plainly(*given)[0] if plainly else rotary.projected(*given)
+    elif bias and len(weight) <= _LONGEST:
         (joint,) = product(x, [weight], _WITH_BIAS, {_BIAS: bias[0][None, None]})
     else:
         joint = lax.dot_general(x, weight, (((2,), (0,)), ((), ())), preferred_element_type=x.dtype)
         joint = (joint.astype(FLOAT) + bias[0][None, None]).astype(x.dtype) if bias else joint
-    *_, heads, size = plan.shape(plan.wanted.key)
-    return joint.reshape(*x.shape[:2], heads, len(plan.joint.members), size)
+    return joint.reshape(*x.shape[:2], heads, -1, size)
 
 
 def _pulled_back(of_joint: Array, x: Array, weight: Array) -> list[Array]:

@@ -38,6 +38,7 @@ class Memory(NamedTuple):
     small: Any
     whole: Any
     read_lines: Any
+    direct: Any
     marks: Any
     results: Any
     sums: Any  # Over every 64 rows.
@@ -159,7 +160,7 @@ def _finish(block: Block, turn: _Turn, warpgroup: Array, epilogue: Callable[[Til
     if block.loop:
         ring.wait_for_turn(block.loop, warpgroup, turn.number == 0)
         products = ring.multiply(block.loop, span, warpgroup, turn.before, turn.is_last, trimmed=job.trimmed)
-    epilogue(Tile(row, column, span.end, products, width, read_lines, marks, write_line, emit))
+    epilogue(Tile(row, column, span.end, products, width, read_lines, memory.direct, marks, write_line, emit))
 
 
 def _read(ref: Ref, corner: tuple[Array, Array], starts: Sequence[range]) -> Callable[[Piece], Array]:

@@ -50,6 +50,7 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
         list(small.values()),
         list(whole.values()),
         [padded(x, (across, room[0])) for x in job.read_lines],
+        list(job.direct),
         None if job.marks is None else padded(job.marks, (across, -(-room[0] // PANEL))),
         list(job.results),
         [jax.ShapeDtypeStruct((spans * tiling.height // PANEL, room[1]), FLOAT) for _ in job.summed],
@@ -88,7 +89,7 @@ def _call(
     across = -(-job.shape[1] // tiling.columns)
     blocks = hopper.multiprocessors() * (1 if multiplies else _LIGHT_BLOCKS) // (1 + paired)
     blocks = min(blocks, len(job.spans.table) * across)
-    inputs, structure = jax.tree.flatten(memory[:6])
+    inputs, structure = jax.tree.flatten(memory[:-3])
     outputs = [*memory.results[reused is not None :], *memory.sums, *memory.lines]
 
     def kernel(*refs: Ref, buffers: Any, loaded: Ref, **rest: Any) -> None:

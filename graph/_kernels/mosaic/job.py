@@ -31,6 +31,7 @@ class Job(NamedTuple):
     summed: Sequence[int] = ()
     lines: Sequence[Any] = ()  # The dtypes of results with a number for each row and tile.
     read_lines: Sequence[Array] = ()  # Operands of that kind: [tiles across, rows].
+    direct: Sequence[Array] = ()  # The epilogue reads these from global memory itself.
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
     clipped: bool = False  # A span's rows may end within a tile, and the rest belongs to another.
@@ -55,6 +56,7 @@ class Tile(NamedTuple):
     products: list[list[Array]]  # For each weight, every 64 rows.
     width: int  # Of a piece.
     read_lines: list[list[Array]]  # For each operand, a vector for every 64 rows.
+    direct: list[Any]
     marks: list[Array]
     # `write_line(number, first row, vector)`
     write_line: Callable[[int, int, Array], None]

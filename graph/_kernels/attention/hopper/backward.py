@@ -21,11 +21,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...mosaic.registers import VECTORS, load, mg, pl, when
+from ...mosaic.registers import VECTORS, aligned, load, mg, pl, when
+from ...mosaic.rotary import rotated
 from ...terms import FLOAT, Term
 from ..blocks import has_no_fill, itinerary, may_have_padding
 from ..plan import SCORE, WEIGHT, Plan
 from ..residuals import DELTA, LOG2_E, LOG_SUM, LOG_TOTAL, PEAK, padded_length, weight_of
+from ..rotary import TABLES
 from ..slopes import OF_SCORE, OF_WEIGHT, common_scale, factored, of_extra, of_product
 from .call import Call, completed
 from .sweep import (
@@ -39,6 +41,7 @@ from .sweep import (
     accumulators,
     launch,
     multiply_across,
+    own,
     panels,
 )
 from .tiles import Tile
@@ -70,7 +73,7 @@ def query_gradient(
         streamed=[call.key, call.value],
         results=[target],
         side_results=[jax.ShapeDtypeStruct((batch, heads, 4, padded), FLOAT)],
-        direct={"statistics": statistics},
+        direct={"statistics": statistics, **_tables(call)},
         summed=plan.has_biases,
         reduction_bytes=128 * may_have_padding(plan),
     )
@@ -112,7 +115,7 @@ def query_gradient(
             lines[LOG_TOTAL] += jnp.where(is_idle, _IDLE, 0)
         for i, line in enumerate([*lines[:DELTA], delta] if exact_delta else lines):
             sweep.side_results[0][place.batch, place.head, i, mine] = line
-        sweep.store([[total[...] * common_scale(plan) for total in sums]])
+        sweep.store([_finished(plan, sweep, 0, sums)])
 
     shapes = [(tiling.rows, PANEL)] * panels(call.query.shape[3])
     return launch(job, lambda sweep: accumulators(functools.partial(body, sweep), *shapes))
@@ -139,6 +142,7 @@ def key_gradients(
         streamed=[call.query, cotangent],
         results=wanted,
         strips={"lines": Strip(lines, 4)},
+        direct=_tables(call),
         summed=plan.has_biases,
     )
     job = completed(job, call, drawn=drawn)
@@ -174,10 +178,7 @@ def key_gradients(
             when(is_busy)(lambda: _with_accumulators(tiling, step, 1 + of_key)(block, None))
 
         sweep.visit(unless_idle, None)
-        results = (
-            [total[...] * common_scale(plan) for total in key_sums],
-            [total[...] for total in value_sums],
-        )
+        results = _finished(plan, sweep, 1, key_sums), [total[...] for total in value_sums]
         sweep.store([result for result in results if result])
 
     shapes = [(tiling.rows, PANEL)] * sum(panels(x.shape[3]) for x in wanted)
@@ -232,6 +233,20 @@ def _with_accumulators(tiling: Tiling, step: Callable[..., Any], products: int) 
     """`step(block, carry, *accumulators)` gets one for each product of a tile."""
     shapes = [(tiling.rows, tiling.columns)] * products
     return lambda *given: accumulators(functools.partial(step, *given), *shapes)
+
+
+def _tables(call: Call) -> dict[Term, Array]:
+    """With room for the last block of rows."""
+    return {name: aligned(x, padded_length(1), 1) for name, x in call.values.items() if name == TABLES}
+
+
+def _finished(plan: Plan, sweep: Sweep, member: int, sums: Sequence[Any]) -> list[Array]:
+    """The panels of the query's (0) or the key's (1) gradient, from before any rotation."""
+    found = [total[...] * common_scale(plan) for total in sums]
+    if TABLES not in sweep.direct:
+        return found
+    tables = own(sweep.direct[TABLES], sweep.place.batch, sweep.place.head).at[member]
+    return [rotated(x, tables, sweep.place.row, i * PANEL, backwards=True) for i, x in enumerate(found)]
 
 
 def _is_idle(cotangent: Sequence[Any], delta: Array) -> Array:
