@@ -10,13 +10,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from .._device import Device
 from . import hopper
 from .attention.plan import arranged
 from .kernel import Call, Kernel
-from .mlp_plan import SUMS, Mlp, extras_of, matrices, to_operands
+from .mlp_plan import SUMS, Mlp, Part, extras_of, matrices, to_operands
 from .platforms import Exported
 from .products import ALIGNED, PRODUCTS, Epilogue, product
 from .ragged import grouped, summed_by_group
@@ -91,9 +92,13 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     x, second, *weights = matrices(mlp, operands)
     epilogue, sizes = _forward_epilogue(mlp, keeps=keeps), _group_sizes(mlp, operands)
     values = _values(epilogue, extras_of(mlp, operands))
-    hidden, *kept = product(x, weights, epilogue, values, transposed=mlp.transposed[0], sizes=sizes)
+    # It is stored, or XLA would stack them again for each matmul that reads it.
+    stack = (
+        [lax.optimization_barrier(jnp.stack(weights, 1 - mlp.transposed[0]))] if keeps and mlp.stacks else []
+    )
+    hidden, *kept = product(x, stack or weights, epilogue, values, transposed=mlp.transposed[0], sizes=sizes)
     result = _times(hidden, second, sizes, transposed=mlp.transposed[1], wide=mlp.wide)
-    return [arranged(result, *mlp.result, mlp.sizes), *([hidden, *kept] if keeps else [])]
+    return [arranged(result, *mlp.result, mlp.sizes), *([hidden, *kept, *stack] if keeps else [])]
 
 
 def _backward(
@@ -105,6 +110,7 @@ def _backward(
 ) -> list[Array]:
     x, second, *weights = matrices(mlp, operands)
     (hidden, *kept), sizes = residuals, _group_sizes(mlp, operands)
+    stack = kept.pop() if mlp.stacks else None
     cotangent = arranged(cotangents[0].astype(x.dtype), *mlp.result[::-1], mlp.sizes)
     extras = extras_of(mlp, operands)
     learned = [name for name, part in mlp.extras if wanted[part.position]]
@@ -113,18 +119,35 @@ def _backward(
     by_row = [name for name in learned if math.prod(extras[name].shape[:-1]) > 1]
     others = [name for name in learned if name not in by_row]
     of = functools.partial(_extra_gradient, mlp)
-    epilogue = Epilogue((*_sum_gradients(mlp), *map(of, by_row)), tuple(map(of, others)))
+    epilogue = Epilogue((*_sum_gradients(mlp), *map(of, by_row)), tuple(map(of, others)), stacks=mlp.stacks)
     values = _values(epilogue, extras | dict(zip(SUMS, kept or [hidden], strict=False)))
     found = product(cotangent, [second], epilogue, values, transposed=not mlp.transposed[1], sizes=sizes)
 
-    of_extras = dict(zip((*by_row, *others), found[len(weights) :], strict=True))
+    of_extras = dict(zip((*by_row, *others), found[len(weights) - mlp.stacks :], strict=True))
     of_matrices = [(mlp.second, _weight_gradient(hidden, cotangent, sizes, transposed=mlp.transposed[1]))]
+    if stack is not None:
+        of_matrices += _through_stack(mlp, wanted, x, stack, found[0])
+        return to_operands(mlp, wanted, operands, of_matrices, of_extras)
     for of_sum, weight, *parts in zip(found, weights, mlp.inputs, mlp.weights, strict=False):
         if wanted[parts[0].position]:
             of_matrices.append((parts[0], _times(of_sum, weight, sizes, transposed=not mlp.transposed[0])))
         if wanted[parts[1].position]:
             of_matrices.append((parts[1], _weight_gradient(x, of_sum, sizes, transposed=mlp.transposed[0])))
     return to_operands(mlp, wanted, operands, of_matrices, of_extras)
+
+
+def _through_stack(
+    mlp: Mlp, wanted: Sequence[bool], x: Array, stack: Array, of_sums: Array
+) -> list[tuple[Part, Array]]:
+    """The gradients of the input and of both weights, from that of the sums [*rows, 2, columns]."""
+    rows, transposed = tuple(range(x.ndim - 1)), mlp.transposed[0]
+    dot = functools.partial(lax.dot_general, preferred_element_type=x.dtype)
+    summed = (len(rows), len(rows) + 1), (0, 1) if transposed else (1, 2)
+    found = [(mlp.inputs[0], dot(of_sums, stack, (summed, ((), ()))))]
+    if any(wanted[part.position] for part in mlp.weights):
+        of_stack = dot(*((of_sums, x) if transposed else (x, of_sums)), ((rows, rows), ((), ())))
+        found += zip(mlp.weights, jnp.unstack(of_stack, axis=1 - transposed), strict=True)
+    return found
 
 
 def _mode(call: Call) -> str:

@@ -44,6 +44,9 @@ class Mlp(NamedTuple):
     ragged: bool
     # The function's derivatives are kept and not its arguments, so no variable in it may need a gradient.
     keeps_slopes: bool
+    # In training, a gate's weights are stacked, so that the backward pass takes two matmuls for them and not
+    # four. The first input then gets the gradient of both.
+    stacks: bool = False
 
     def shape(self, grouping: Grouping) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in grouping)

@@ -47,7 +47,7 @@ class Case(NamedTuple):
         return np.random.default_rng(seed).normal(size=shape).astype(jnp.dtype(self.dtype))
 
     def arguments(self):
-        stored, summed, _ = EPILOGUES[self.epilogue]
+        stored, summed, *_ = EPILOGUES[self.epilogue]
         names = frozenset().union(*(term.variables for term in (*stored, *summed)))
         groups = () if self.sizes is None else (len(self.sizes),)
         shape = (*groups, *(self.inner, self.columns)[:: -1 if self.transposed else 1])
@@ -89,7 +89,7 @@ class Case(NamedTuple):
 
         known = {name: x.astype(name.dtype) for name, x in zip(names, values, strict=True)}
         known.update(zip(PRODUCTS, map(times, weights), strict=False))
-        stored, summed, _ = EPILOGUES[self.epilogue]
+        stored, summed, *_ = EPILOGUES[self.epilogue]
         return [evaluate(term, known) for term in stored] + [evaluate(term, known).sum(0) for term in summed]
 
 

@@ -217,13 +217,21 @@ def kernel_results(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("form", "training"), [(of(exact_gelu), [2, 2]), (of(jax.nn.relu), [1, 2]), (case(gated), [3, 2])]
+    ("form", "training"), [(of(exact_gelu), [2, 2]), (of(jax.nn.relu), [1, 2]), (case(gated), [3, 1])]
 )
 def test_only_training_writes_what_the_backward_pass_needs(form, training):
     fn, w = form
     mixed = amp.autocast(fn, device="H100")
     assert kernel_results(mixed, w) == [1]
     assert kernel_results(with_gradient(mixed), w) == training
+
+
+@pytest.mark.parametrize(("stored", "matmuls"), [(jnp.float32, 4), (jnp.bfloat16, 6)])
+def test_a_gates_weights_are_stacked_only_if_they_are_rounded_anyway(stored, matmuls):
+    fn, w = case(gated)
+    w = w | {name: jnp.asarray(w[name], stored) for name in ("gate", "up")}
+    traced = jax.jit(with_gradient(amp.autocast(fn, device="H100"))).trace(w)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.dot_general") == matmuls
 
 
 def of_sizes(rows, width, hidden, groups=None):
@@ -238,6 +246,7 @@ def of_sizes(rows, width, hidden, groups=None):
         "exact GELU": of(exact_gelu, **options),
         "built": case(built, **options),
         "joint": (fn, w),
+        "gate": case(gated, **options),
         "vectors": case(WITH_VECTORS[0], **options, scale=(hidden,), shift=(1,), share=(rows, 1), gain=()),
     }
 
@@ -253,7 +262,9 @@ def test_it_lowers_for_cuda(name):
 
 
 # The interpreter takes seconds for each kernel.
-@pytest.mark.parametrize("name", AWKWARD if hopper.runs_here() else ["exact GELU", "vectors"])
+@pytest.mark.parametrize(
+    "name", AWKWARD if hopper.runs_here() else ["exact GELU", "vectors", "gate", "joint"]
+)
 def test_the_kernels_agree_with_fp32(name, kernel_runs):
     assert_agrees(*AWKWARD[name])
 

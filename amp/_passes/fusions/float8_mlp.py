@@ -16,7 +16,7 @@ def _match(found: Sequence[Node], context: Context) -> Match:
     matmuls = [*filter(is_matmul, found)]
     for node in matmuls:
         float8.check_takes_float8(node, context, context.policy.float8_min_size)
-    return mlp.FUSION.match(found, context)._replace(includes=(_INCLUDED,) * len(matmuls))
+    return mlp.FUSION.match(found, context)._replace(includes=(_INCLUDED,) * len(matmuls), larger=None)
 
 
 FUSION = Fusion(mlp.FUSION.find, _match, (FLOAT8_MLP,), is_wanted=float8.is_fused)

@@ -20,6 +20,7 @@ from ..matching.hidden import Function, Read, hidden_layer, is_matmul
 from ..matching.pattern import Context, Fusion, Match, Mismatch
 from ..matching.places import places_of
 from ..matching.products import RAGGED_DOT, half_dimensions
+from ..matching.projections import unrounded
 from ..matching.twins import twin_of
 
 # Whether to keep the activation's derivative and not its argument, where either would do.
@@ -143,7 +144,7 @@ def _match(found: Sequence[Node], context: Context) -> Match:
         keeps_slopes=_keeps_slopes(term, firsts.values(), function.extras.values()),
     )
     includes = (("ragged_dot", "in the grouped matmuls of an mlp"),) if sizes else ()
-    return Match(
+    match = Match(
         tuple(operands),
         last.outputs,
         mlp,
@@ -151,6 +152,31 @@ def _match(found: Sequence[Node], context: Context) -> Match:
         intermediates="its hidden values",
         spare=tuple(sizes[1:]),
     )
+    return match._replace(larger=_stacked(match, mlp, context))
+
+
+def _stacked(match: Match, mlp: Mlp, context: Context) -> Match | None:
+    """Stacking a gate's weights is free if they are being rounded anyway, or are halves of one array."""
+    inputs, weights = ([match.operands[part.position] for part in x] for x in (mlp.inputs, mlp.weights))
+    if mlp.ragged or len(weights) < 2 or len({unrounded(x, context) for x in inputs}) > 1:
+        return None
+    if weights[0] is not weights[1] and any(unrounded(x, context) is x for x in weights):
+        return None
+    # The inputs come first. If they are two, nothing else reads the second, and it is left out.
+    twins = tuple({inputs[1]} - {inputs[0]})
+
+    def moved(part: Part) -> Part:
+        return part._replace(position=max(0, part.position - len(twins)))
+
+    settings = mlp._replace(
+        inputs=tuple(map(moved, mlp.inputs)),
+        weights=tuple(map(moved, mlp.weights)),
+        second=moved(mlp.second),
+        extras=tuple((name, moved(part)) for name, part in mlp.extras),
+        stacks=True,
+    )
+    operands = tuple(x for x in match.operands if x not in twins)
+    return match._replace(operands=operands, settings=settings, twins=twins)
 
 
 def _check_term(term: Term) -> None:

@@ -112,7 +112,8 @@ def _mode(call: Call) -> str:
     mode = ", ".join(text for text, holds in does.items() if holds) or "with no mask"
     if plan.projection is None:
         return mode
-    return f"{mode}, after one matmul for its projections{' and rotary positions' * bool(plan.projection.rotary)}"
+    rotary = " and rotary positions" if plan.projection.rotary else ""
+    return f"{mode}, after one matmul for its projections{rotary}"
 
 
 FLASH = Kernel(

@@ -143,7 +143,9 @@ def _pull_back(
 
     found = gradients(result, (inputs.query, inputs.key, inputs.value), [True] * 3, cotangent)
     for member in (0, 1) if TABLES in inputs.values else ():
-        found[member] = rotated(found[member], inputs.values[TABLES], member, backwards=True).astype(out.dtype)
+        found[member] = rotated(found[member], inputs.values[TABLES], member, backwards=True).astype(
+            out.dtype
+        )
     delta = (out.astype(FLOAT) * cotangent.astype(FLOAT)).sum(3).mT
     if exact_delta:
         values, reaching = _weights(inputs, cotangent, statistics)

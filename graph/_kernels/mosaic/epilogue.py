@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax import Array
 
-from ..products import PRODUCTS, Epilogue
+from ..products import PRODUCTS, Epilogue, is_stack
 from ..terms import Term
 from .gemm import launch
 from .job import SHAPE, Job, Tile
@@ -24,6 +24,13 @@ def right_factor(weight: Array, *, inner_last: bool) -> Factor:
     return Factor(weight, inner_first=False) if inner_last else inner_first(weight)
 
 
+def _members(stack: Array, *, inner_last: bool) -> list[Factor]:
+    if inner_last:
+        return [Factor(stack, inner_first=False, part=(i,)) for i in (0, 1)]
+    stack = aligned(stack, 8, 1, PANEL)
+    return [Factor(stack, inner_first=True, part=(slice(None), i)) for i in (0, 1)]
+
+
 def product(
     lhs: Array,
     weights: Sequence[Array],
@@ -35,20 +42,22 @@ def product(
 ) -> list[Array]:
     *leading, inner = lhs.shape
     rows, columns = math.prod(leading), weights[0].shape[-1 - transposed]
+    if is_stack(weights, sizes):
+        factors = _members(weights[0], inner_last=transposed)
+    else:
+        factors = [right_factor(x, inner_last=transposed) for x in weights]
     # Each group starts a new tile, so a pair's tall ones would hold more rows that do not count.
-    tiling = tiling or (GATED if len(weights) > 1 else PAIRED if sizes is None else Tiling())
+    tiling = tiling or (GATED if len(factors) > 1 else PAIRED if sizes is None else Tiling())
     staged = [*epilogue.stored, *(term for term in epilogue.summed if term not in epilogue.stored)]
     job = Job(
         "matmul" if sizes is None else "grouped_matmul",
         tiling,
         of_rows(tiling, rows, inner) if sizes is None else of_grouped_rows(tiling, rows, inner, sizes),
         [jax.ShapeDtypeStruct((rows, columns), epilogue.dtype(lhs))] * max(1, len(epilogue.stored)),
-        [
-            Factor(lhs.reshape(rows, inner), inner_first=False),
-            *(right_factor(x, inner_last=transposed) for x in weights),
-        ],
+        [Factor(lhs.reshape(rows, inner), inner_first=False), *factors],
         {name: x.reshape(-1, x.shape[-1]) for name, x in values.items()},
         summed=[staged.index(term) for term in epilogue.summed],
+        stacks=epilogue.stacks,
         clipped=sizes is not None,
         exact_math=needs_exact_math(*staged),
     )
@@ -66,7 +75,8 @@ def product(
         tile.emit(compute)
 
     made = launch(job, finish)
-    return [x.reshape(*leading, columns) for x in made[: len(epilogue.stored)]] + made[len(job.results) :]
+    stored = [x.reshape(*leading, *x.shape[1:]) for x in made[: len(epilogue.stored) - epilogue.stacks]]
+    return stored + made[len(job.results) - epilogue.stacks :]
 
 
 def as_it_is(tile: Tile) -> None:

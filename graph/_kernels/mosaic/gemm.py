@@ -52,7 +52,7 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
         [padded(x, (across, room[0])) for x in job.read_lines],
         list(job.direct),
         None if job.marks is None else padded(job.marks, (across, -(-room[0] // PANEL))),
-        list(job.results),
+        [job.results[0].update(shape=(rows, 2, columns)), *job.results[2:]] if job.stacks else [*job.results],
         [jax.ShapeDtypeStruct((spans * tiling.height // PANEL, room[1]), FLOAT) for _ in job.summed],
         [jax.ShapeDtypeStruct((across, room[0]), line) for line in job.lines],
     )
@@ -96,10 +96,12 @@ def _call(
         given, made = jax.tree.unflatten(structure, refs[: len(inputs)]), iter(refs[len(inputs) :])
         results = [] if reused is None else [given[3][reused]]
         results += [next(made) for _ in memory.results[len(results) :]]
+        results[:1] = [results[0].at[:, i] for i in (0, 1)] if job.stacks else results[:1]
         own = Memory._make([*given, results, [next(made) for _ in memory.sums], list(made)])
         loop = None
         if multiplies:
-            left, *right = (f._replace(array=x) for f, x in zip(job.factors, own.factors, strict=True))
+            pairs = zip(job.factors, own.factors, strict=True)
+            left, *right = (f._replace(array=x.at[f.part] if f.part else x) for f, x in pairs)
             loop = ring.Loop(tiling, slots, rest["slots"], left, right)
         run(Block(job, own, names, loop, buffers, count, loaded, blocks, across), epilogue)
 

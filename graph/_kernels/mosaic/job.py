@@ -34,6 +34,7 @@ class Job(NamedTuple):
     direct: Sequence[Array] = ()  # The epilogue reads these from global memory itself.
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
+    stacks: bool = False  # The first two results leave as one, [rows, 2, columns].
     clipped: bool = False  # A span's rows may end within a tile, and the rest belongs to another.
     trimmed: bool = False  # See `ring.multiply`.
     exact_math: bool = False

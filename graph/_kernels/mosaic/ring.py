@@ -24,6 +24,7 @@ class Factor(NamedTuple):
     array: Any
     # It is [inner, rows or columns], and not the other way round. Then 8 divides the first and 64 the second.
     inner_first: bool
+    part: tuple[Any, ...] = ()  # Its index in the array, if that holds another operand too.
 
 
 class Ring(NamedTuple):

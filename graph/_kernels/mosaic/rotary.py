@@ -44,7 +44,7 @@ def projected(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
         of_rows(PAIRED, rows, inner),
         [jax.ShapeDtypeStruct((rows, heads * width), x.dtype)],
         [Factor(x.reshape(rows, inner), inner_first=False), inner_first(weight.reshape(inner, -1))],
-        {_BIAS: b.reshape(1, -1) for b in bias},
+        {_BIAS: bias[0].reshape(1, -1)} if bias else {},
         direct=[tables],
     )
 
@@ -58,7 +58,9 @@ def projected(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
 
             def turned() -> Array:
                 # Tiles overhang the last example.
-                return rotated(y, tile.direct[0].at[jnp.minimum(example, len(tables) - 1), member], row, column)
+                return rotated(
+                    y, tile.direct[0].at[jnp.minimum(example, len(tables) - 1), member], row, column
+                )
 
             return [either(member < 2, turned, lambda: y)]
 
