@@ -10,10 +10,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._device import Device
+from .._sharding import most_devices
 from . import hopper
 from .attention.plan import arranged
 from .kernel import Call, Kernel
@@ -88,14 +90,21 @@ def _group_sizes(mlp: Mlp, operands: Sequence[Array]) -> Array | None:
     return operands[-1].astype(INT) if mlp.ragged else None
 
 
+def _stacked(weights: Sequence[Array], *, transposed: bool) -> Array:
+    """It is stored, or XLA would stack them again for each matmul that reads it."""
+    axis, shape = int(not transposed), weights[0].shape
+    if most_devices(jax.typeof(weights[0])) > 1:
+        stack = lax.optimization_barrier(jnp.stack(weights, axis))
+    else:  # This is nearly twice as fast, but would move columns that are split among devices.
+        stack = lax.optimization_barrier(jnp.concatenate(weights, axis))
+    return jnp.reshape(stack, (*shape[:axis], 2, *shape[axis:]))
+
+
 def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     x, second, *weights = matrices(mlp, operands)
     epilogue, sizes = _forward_epilogue(mlp, keeps=keeps), _group_sizes(mlp, operands)
     values = _values(epilogue, extras_of(mlp, operands))
-    # It is stored, or XLA would stack them again for each matmul that reads it.
-    stack = (
-        [lax.optimization_barrier(jnp.stack(weights, 1 - mlp.transposed[0]))] if keeps and mlp.stacks else []
-    )
+    stack = [_stacked(weights, transposed=mlp.transposed[0])] if keeps and mlp.stacks else []
     hidden, *kept = product(x, stack or weights, epilogue, values, transposed=mlp.transposed[0], sizes=sizes)
     result = _times(hidden, second, sizes, transposed=mlp.transposed[1], wide=mlp.wide)
     return [arranged(result, *mlp.result, mlp.sizes), *([hidden, *kept, *stack] if keeps else [])]

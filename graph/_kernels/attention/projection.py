@@ -108,9 +108,9 @@ def by_key_head(plan: Plan, members: Sequence[Array]) -> Array:
 
     Each key head is followed by the next, so that devices which share out the heads have whole runs of them.
     """
-    *_, heads, size = plan.shape(plan.wanted.key)
-    joint = jnp.concatenate([x.reshape(*x.shape[:-2], heads, -1, size) for x in members], -2)
-    return lax.collapse(joint, joint.ndim - 3)
+    *_, heads, _ = plan.shape(plan.wanted.key)
+    joint = jnp.concatenate([x.reshape(*x.shape[:-2], heads, -1) for x in members], -1)
+    return lax.collapse(joint, joint.ndim - 2)
 
 
 def _tables(plan: Plan, *operands: Array) -> Array:

@@ -15,10 +15,20 @@ from .staging import Piece
 from .tiling import PAIRED, of_rows
 
 _BIAS = variable("bias", FLOAT)
+_STRIP = 8  # A warp loads so many columns of 8 rows at once.
 
 
-def rotated(x: Array, tables: Ref, row: Array, column: Array | int, *, backwards: bool = False) -> Array:
-    """A panel, whose corner is there in the [2, length, size] tables.
+def in_strips(tables: Array, rows: int) -> Array:
+    """From [..., length, size] to [..., strips, length, _STRIP], with room for whole blocks of `rows`.
+
+    What a warp loads is then in one piece. In eight pieces, it would hold up the matrix units' reads.
+    """
+    tables = aligned(tables, rows, 1)
+    return tables.reshape(*tables.shape[:-1], -1, _STRIP).swapaxes(-2, -3)
+
+
+def rotated(x: Array, tables: Ref, row: Array, panel: Array | int, *, backwards: bool = False) -> Array:
+    """One of a head's panels, from this row on. The cosines and sines are `in_strips`.
 
     Partners are half a panel apart, so one thread holds both and the swap costs no instruction.
     """
@@ -26,8 +36,11 @@ def rotated(x: Array, tables: Ref, row: Array, column: Array | int, *, backwards
     def swapped(y: Array) -> Array:
         return jnp.concatenate([y[:, PANEL // 2 :], y[:, : PANEL // 2]], 1)
 
-    place = pl.ds(row, len(x)), pl.ds(column, PANEL)
-    cosines, sines = (mosaic_load(tables.at[i, *place], MATRIX) for i in (0, 1))
+    def loaded(table: Ref) -> Array:
+        strips = (table.at[panel * (PANEL // _STRIP) + i, pl.ds(row, len(x))] for i in range(PANEL // _STRIP))
+        return jnp.concatenate([mosaic_load(strip, MATRIX) for strip in strips], 1)
+
+    cosines, sines = loaded(tables.at[0]), loaded(tables.at[1])
     result: Array = x * cosines + (swapped(x * sines) if backwards else swapped(x) * sines)
     return result
 
@@ -37,7 +50,8 @@ def projected(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
     rows, tables = batch * length, tables[:, 0]
     if length % PANEL:  # A panel may hold rows of two examples, so all the rows count as one.
         whole = jnp.broadcast_to(tables, (batch, *tables.shape[1:]))
-        tables = aligned(jnp.moveaxis(whole, 0, 2).reshape(1, 2, 2, rows, size), PANEL, 1)
+        tables = jnp.moveaxis(whole, 0, 2).reshape(1, 2, 2, rows, size)
+    tables = in_strips(tables, PANEL)
     job = Job(
         "rotary_matmul",
         PAIRED,
@@ -52,14 +66,15 @@ def projected(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
         def compute(piece: Piece, known: dict[Term, Array]) -> list[Array]:
             (y,) = tile.pieces_of_products(piece)
             y = y + known[_BIAS] if bias else y
-            example, row = divided(tile.row + piece[0], tables.shape[3])
-            head, column = divided(divided(tile.column + piece[1], width)[1], size)
+            example, row = divided(tile.row + piece[0], tables.shape[-2])
+            place = divided(tile.column + piece[1], width)[1]
+            head, panel = divided(divided(place, PANEL)[0], size // PANEL)
             member = jnp.maximum(head - (width // size - 3), 0)  # The last two heads are the key and value.
 
             def turned() -> Array:
                 # Tiles overhang the last example.
                 return rotated(
-                    y, tile.direct[0].at[jnp.minimum(example, len(tables) - 1), member], row, column
+                    y, tile.direct[0].at[jnp.minimum(example, len(tables) - 1), member], row, panel
                 )
 
             return [either(member < 2, turned, lambda: y)]

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...mosaic.registers import VECTORS, aligned, load, mg, pl, when
-from ...mosaic.rotary import rotated
+from ...mosaic.registers import VECTORS, load, mg, pl, when
+from ...mosaic.rotary import in_strips, rotated
 from ...terms import FLOAT, Term
 from ..blocks import has_no_fill, itinerary, may_have_padding
 from ..plan import SCORE, WEIGHT, Plan
@@ -236,8 +236,7 @@ def _with_accumulators(tiling: Tiling, step: Callable[..., Any], products: int) 
 
 
 def _tables(call: Call) -> dict[Term, Array]:
-    """With room for the last block of rows."""
-    return {name: aligned(x, padded_length(1), 1) for name, x in call.values.items() if name == TABLES}
+    return {name: in_strips(x, padded_length(1)) for name, x in call.values.items() if name == TABLES}
 
 
 def _finished(plan: Plan, sweep: Sweep, member: int, sums: Sequence[Any]) -> list[Array]:
@@ -246,7 +245,7 @@ def _finished(plan: Plan, sweep: Sweep, member: int, sums: Sequence[Any]) -> lis
     if TABLES not in sweep.direct:
         return found
     tables = own(sweep.direct[TABLES], sweep.place.batch, sweep.place.head).at[member]
-    return [rotated(x, tables, sweep.place.row, i * PANEL, backwards=True) for i, x in enumerate(found)]
+    return [rotated(x, tables, sweep.place.row, i, backwards=True) for i, x in enumerate(found)]
 
 
 def _is_idle(cotangent: Sequence[Any], delta: Array) -> Array:
