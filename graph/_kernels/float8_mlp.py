@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from .._device import Device
@@ -19,7 +20,18 @@ from .kernel import Call, Kernel
 from .matmul import Dimensions
 from .mlp_plan import Mlp, Part, extras_of, matrices, to_operands
 from .products import PRODUCTS
-from .quantising import E4M3, E5M2, TILE, Quantised, Quantising, in_both_layouts, peak_of, quantised
+from .quantising import (
+    E4M3,
+    E5M2,
+    STACK,
+    TILE,
+    Quantised,
+    Quantising,
+    in_both_layouts,
+    peak_of,
+    quantised,
+    quantised_stack,
+)
 from .shortening import shortened
 from .terms import FLOAT, Term, evaluate, pulled_back, slope, variable
 
@@ -32,7 +44,7 @@ def _quantising(mlp: Mlp, learned: Sequence[Term]) -> Quantising:
         return shortened(pulled_back(mlp.of_products(mlp.function), name, _COTANGENT))
 
     of_products = tuple(map(gradient, PRODUCTS[: len(mlp.weights)]))
-    return Quantising(of_products, tuple(map(gradient, learned)), E5M2, len(mlp.hidden) - 1)
+    return Quantising(of_products, tuple(map(gradient, learned)), E5M2, len(mlp.hidden) - 1, mlp.stacks)
 
 
 def _dimensions(mlp: Mlp, which: int) -> Dimensions:
@@ -44,15 +56,20 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     """The residuals are the products, their largest slopes, and each `Quantised` operand of a matmul."""
     (given, *all_weights), rows = matrices(mlp, operands), len(mlp.hidden) - 1 if keeps else None
     x = quantised(given, E4M3, leading=rows)
-    second, *weights = (quantised(w, E4M3, leading=1 if keeps else None) for w in all_weights)
+    stacks = mlp.stacks and keeps
+    apart = all_weights[:1] if stacks else all_weights
+    second, *weights = (quantised(w, E4M3, leading=1 if keeps else None) for w in apart)
+    weights += [quantised_stack(all_weights[1:], E4M3)] if stacks else []
     products = [float8.dot(x, weight, _dimensions(mlp, 0)) for weight in weights]
-    values = extras_of(mlp, operands) | {p: y.astype(FLOAT) for p, y in zip(PRODUCTS, products, strict=False)}
+    each = jnp.unstack(products[0], axis=-2) if stacks else products
+    values = extras_of(mlp, operands) | {p: y.astype(FLOAT) for p, y in zip(PRODUCTS, each, strict=False)}
     function = mlp.of_products(mlp.function)
     hidden = quantised(evaluate(function, values).astype(given.dtype), E4M3, leading=rows)
     result = arranged(float8.dot(hidden, second, _dimensions(mlp, 1)), *mlp.result, mlp.sizes)
     if not keeps:
         return [result]
-    slopes = [peak_of(evaluate(slope(function, name), values)) for name in PRODUCTS[: len(weights)]]
+    slopes = [peak_of(evaluate(slope(function, name), values)) for name in PRODUCTS[: len(each)]]
+    slopes = [jnp.maximum(*slopes)] if stacks else slopes
     return [result, *products, *slopes, *jax.tree.leaves([x, hidden, second, *weights])]
 
 
@@ -63,7 +80,7 @@ def _backward(
     residuals: Sequence[Array],
     cotangents: Sequence[Array],
 ) -> list[Array]:
-    count, rest = len(mlp.weights), iter(residuals)
+    count, rest = 1 if mlp.stacks else len(mlp.weights), iter(residuals)
     products, slopes = ([next(rest) for _ in range(count)] for _ in range(2))
     x, hidden, second, *weights = map(Quantised, rest, rest, rest)
 
@@ -73,14 +90,16 @@ def _backward(
 
     learned = [name for name, part in mlp.extras if wanted[part.position]]
     bounds = [peak_of(of_hidden).astype(FLOAT) * largest for largest in slopes]
-    values = {_COTANGENT: of_hidden, **dict(zip(PRODUCTS, products, strict=False))} | extras_of(mlp, operands)
-    found = iter(in_both_layouts(_quantising(mlp, learned), values, bounds))
+    names = (STACK,) if mlp.stacks else PRODUCTS
+    values = {_COTANGENT: of_hidden, **dict(zip(names, products, strict=False))} | extras_of(mlp, operands)
+    found = iter(in_both_layouts(_quantising(mlp, learned), values, bounds * (1 + mlp.stacks)))
 
     of_matrices = [(mlp.second, of_second)]
-    for bound, weight, *parts in zip(bounds, weights, mlp.inputs, mlp.weights, strict=True):
+    for i, (bound, weight) in enumerate(zip(bounds, weights, strict=True)):
         of_product = Quantised(next(found), bound, next(found))
-        both = float8.pulled_back(_dimensions(mlp, 0), (True, True), (x, weight), of_product)
-        of_matrices += zip(parts, both, strict=True)
+        of_x, of_weight = float8.pulled_back(_dimensions(mlp, 0), (True, True), (x, weight), of_product)
+        of_weights = jnp.unstack(of_weight, axis=1) if mlp.stacks else [of_weight]
+        of_matrices += [(mlp.inputs[i], of_x), *zip(mlp.weights[i:], of_weights, strict=False)]
     return to_operands(mlp, wanted, operands, of_matrices, dict(zip(learned, found, strict=True)))
 
 
@@ -93,6 +112,8 @@ def _refuses(call: Call, device: Device) -> str | None:
     mlp: Mlp = call.settings
     if refusal := float8.needs_units(call, device):
         return refusal
+    if mlp.stacks and mlp.transposed[0]:
+        return f"the {_NAME} kernel stacks only weights that are [in, out]"
     if any(name.dtype != FLOAT or _varies_by_row(mlp, part) for name, part in mlp.extras):
         return f"the {_NAME} kernel takes no activation that reads a mask, or an array along the rows"
     job = _quantising(mlp, [name for name, _ in mlp.extras])

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from . import hopper
+from .products import PRODUCTS
 from .terms import FLOAT, Term, evaluate, variable
 
 # Keeps the scale of an all-zero tensor finite.
@@ -19,6 +20,8 @@ TILE = 128
 _MANTISSA = np.uint32(2**23 - 1)  # Of fp32.
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 _ITSELF = variable("itself", FLOAT)
+# As the name of a value, both PRODUCTS, with an axis of 2 after the leading ones.
+STACK = variable("both products", FLOAT)
 
 
 class Quantised(NamedTuple):
@@ -44,13 +47,26 @@ def peak_of(x: Array) -> Array:
 
 def quantised(x: Array, dtype: Any, *, leading: int | None = None) -> Quantised:
     """Given how many axes are `leading`, it is also turned."""
-    # It is read twice, for its peak and to be scaled. Without the barrier, XLA would read it in fp32, and
-    # could skip the rounding to bf16 for one reader and not for another.
-    x, peak = lax.optimization_barrier((x, peak_of(x)))
+    x, peak = _with_peak(x)
     if leading is None:
         return Quantised(_rounded(x, peak, dtype), peak)
     values, turned = in_both_layouts(Quantising((_ITSELF,), (), dtype, leading), {_ITSELF: x}, [peak])
     return Quantised(values, peak, turned)
+
+
+def quantised_stack(matrices: Sequence[Array], dtype: Any) -> Quantised:
+    """Two of them with one scale, as [rows, 2, columns]."""
+    arrays, peaks = zip(*map(_with_peak, matrices), strict=True)
+    job, peak = Quantising(PRODUCTS, (), dtype, 1, stacks=True), jnp.maximum(*peaks)
+    values, turned = in_both_layouts(job, dict(zip(PRODUCTS, arrays, strict=True)), [peak, peak])
+    return Quantised(values, peak, turned)
+
+
+def _with_peak(x: Array) -> tuple[Array, Array]:
+    # It is read twice, for its peak and to be scaled. Without the barrier, XLA would read it in fp32, and
+    # could skip the rounding to bf16 for one reader and not for another.
+    both: tuple[Array, Array] = lax.optimization_barrier((x, peak_of(x)))
+    return both
 
 
 def _power_of_two(x: Array) -> Array:
@@ -72,6 +88,7 @@ class Quantising(NamedTuple):
     summed: tuple[Term, ...]  # Over the leading axes, in fp32 and with no scale.
     dtype: Any
     leading: int
+    stacks: bool = False  # Its two terms leave as one array, with an axis of 2 after the leading ones.
 
     @property
     def staged(self) -> list[Term]:
@@ -81,17 +98,21 @@ class Quantising(NamedTuple):
 def in_both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[Array]) -> list[Array]:
     """Each term, scaled for its peak, as it lies and turned, and then the sums.
 
-    The values have one rank. The bf16 ones are whole, and the fp32 ones have size 1 on the leading axes.
+    The values have one rank, but for a STACK, which is not the first. The bf16 ones are whole, and the fp32
+    ones have size 1 on the leading axes.
     """
     names, (whole, *_) = list(values), (x for x in values.values() if x.dtype != FLOAT)
-    order = (*range(job.leading, whole.ndim), *range(job.leading))
+    order = (*range(job.leading, whole.ndim + job.stacks), *range(job.leading))
 
     def plain(*arrays: Array) -> list[Array]:
         known = {name: x.astype(FLOAT) for name, x in zip(names, arrays, strict=False)}
-        shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
+        if STACK in known:
+            known.update(zip(PRODUCTS, jnp.unstack(known.pop(STACK), axis=job.leading), strict=True))
+        shape = jnp.broadcast_shapes(*(x.shape for x in known.values()))
         staged = {t: jnp.broadcast_to(evaluate(t, known), shape).astype(jnp.bfloat16) for t in job.staged}
         pairs = zip(job.terms, arrays[len(names) :], strict=True)
         rounded = [_rounded(staged[term], peak, job.dtype) for term, peak in pairs]
+        rounded = [jnp.stack(rounded, job.leading)] if job.stacks else rounded
         sums = [staged[term].sum(range(job.leading), FLOAT) for term in job.summed]
         return [*(each for x in rounded for each in (x, x.transpose(order))), *sums]
 
@@ -99,16 +120,19 @@ def in_both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequen
         from .mosaic import quantise
 
         flat = {
-            name: x.reshape(math.prod(x.shape[: job.leading]), -1)
+            name: x.reshape(math.prod(x.shape[: job.leading]), *[2] * (name == STACK), -1)
             for name, x in zip(names, arrays, strict=False)
         }
         # One device's part may not fit.
-        if any(size % TILE for x in flat.values() if x.dtype != FLOAT for size in x.shape):
+        if any(size % TILE for x in flat.values() if x.dtype != FLOAT for size in (len(x), x.shape[-1])):
             return plain(*arrays)
         found = quantise.both_layouts(job, flat, arrays[len(names) :])
         return [x.reshape(like.shape) for x, like in zip(found, jax.eval_shape(plain, *arrays), strict=True)]
 
     axes = tuple(f"axis{i}" for i in range(whole.ndim))
-    results = [axes, tuple(axes[i] for i in order)] * len(job.terms) + [axes[job.leading :]] * len(job.summed)
-    run = hopper.on_hopper(native, plain, [axes] * len(names) + [()] * len(peaks), results)
+    stacked = (*axes[: job.leading], None, *axes[job.leading :])
+    own, count = (stacked, 1) if job.stacks else (axes, len(job.terms))
+    results = [own, tuple(own[i] for i in order)] * count + [axes[job.leading :]] * len(job.summed)
+    operands = [stacked if name == STACK else axes for name in names]
+    run = hopper.on_hopper(native, plain, operands + [()] * len(peaks), results)
     return list(run(*values.values(), *peaks))

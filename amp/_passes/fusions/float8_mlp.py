@@ -16,7 +16,8 @@ def _match(found: Sequence[Node], context: Context) -> Match:
     matmuls = [*filter(is_matmul, found)]
     for node in matmuls:
         float8.check_takes_float8(node, context, context.policy.float8_min_size)
-    return mlp.FUSION.match(found, context)._replace(includes=(_INCLUDED,) * len(matmuls), larger=None)
+    match, includes = mlp.FUSION.match(found, context), (_INCLUDED,) * len(matmuls)
+    return match._replace(includes=includes, larger=match.larger and match.larger._replace(includes=includes))
 
 
 FUSION = Fusion(mlp.FUSION.find, _match, (FLOAT8_MLP,), is_wanted=float8.is_fused)

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from ..._compat import mosaic_load
 from .. import hopper
-from ..quantising import TILE, Quantising, scale_for
+from ..products import PRODUCTS
+from ..quantising import STACK, TILE, Quantising, scale_for
 from ..terms import FLOAT, Term
 from .job import SHAPE
 from .registers import (
@@ -32,13 +33,15 @@ def both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[
     whole = {name: x for name, x in values.items() if x.dtype != FLOAT}
     small = {name: x for name, x in values.items() if name not in whole}
     (rows, columns), half = next((x.shape, x.dtype) for x in whole.values())
+    names = [part for name in whole for part in (PRODUCTS if name == STACK else (name,))]
     # A thread block has one tile, so several must fit on a multiprocessor to keep its memory busy.
-    height = TILE if len(whole) == 1 else PANEL
+    height = TILE if len(names) == 1 else PANEL
     exact = needs_exact_math(*job.staged)
     inputs = ([*whole.values()], [*small.values()], [peak.reshape(1) for peak in peaks])
-    layouts = [jax.ShapeDtypeStruct(shape, job.dtype) for shape in ((rows, columns), (columns, rows))]
+    two = (2,) * job.stacks
+    layouts = [jax.ShapeDtypeStruct(x, job.dtype) for x in ((rows, *two, columns), (*two, columns, rows))]
     outputs = (
-        [layouts] * len(job.terms),
+        [layouts] * (1 if job.stacks else len(job.terms)),
         [jax.ShapeDtypeStruct((rows // PANEL, columns), FLOAT)] * len(job.summed),
     )
     arrays, structure = jax.tree.flatten((*inputs, *outputs))
@@ -46,6 +49,9 @@ def both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[
 
     def kernel(*refs: Ref, tiles: list[Ref], rounded: list[Ref], loaded: Ref) -> None:
         sources, vectors, numbers, results, sums = jax.tree.unflatten(structure, refs)
+        sources = [part for x in sources for part in ((x.at[:, 0], x.at[:, 1]) if x.ndim == 3 else (x,))]
+        if job.stacks:
+            results = [(plain.at[:, i], turned.at[i]) for plain, turned in results for i in (0, 1)]
         down, across = divided(lax.axis_index("block"), columns // TILE)
         place = pl.ds(down * height, height), pl.ds(across * TILE, TILE)
         for source, tile in zip(sources, tiles, strict=True):
@@ -55,10 +61,10 @@ def both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[
         mg.barrier_wait(loaded)
 
         pieces = [(row, column) for column in range(0, TILE, PANEL) for row in range(0, height, PANEL)]
-        if job.staged != [*whole]:  # The terms take the places of the tiles that they are computed from.
+        if job.staged != names:  # The terms take the places of the tiles that they are computed from.
             for row, column in pieces:
                 panels = [tile.at[pl.ds(row, PANEL), pl.ds(column, PANEL)] for tile in tiles]
-                known = {name: panel[...].astype(FLOAT) for name, panel in zip(whole, panels, strict=True)}
+                known = {name: panel[...].astype(FLOAT) for name, panel in zip(names, panels, strict=True)}
                 known.update(zip(small, (_spread(x, across * TILE + column) for x in vectors), strict=True))
                 for panel, x in zip(panels, evaluated(job.staged, known, SHAPE, exact=exact), strict=False):
                     panel[...] = x.astype(half)
@@ -82,9 +88,9 @@ def both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[
         kernel,
         out_type=arrays[count:],
         scratch_types={
-            "tiles": [tiled_buffers((height, TILE), half)] * len(whole),
+            "tiles": [tiled_buffers((height, TILE), half)] * len(names),
             "rounded": [tiled_buffers(shape, job.dtype) for shape in ((height, TILE), (TILE, height))],
-            "loaded": mg.Barrier(num_arrivals=len(whole)),
+            "loaded": mg.Barrier(num_arrivals=len(names)),
         },
         grid=(rows // height * (columns // TILE),),
         grid_names=("block",),
@@ -97,7 +103,7 @@ def both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[
             lowering_semantics=mg.LoweringSemantics.Lane,
         ),
     )
-    made, cut = list(call(*arrays[:count])), 2 * len(job.terms)
+    made, cut = list(call(*arrays[:count])), 2 * len(outputs[0])
     return [*made[:cut], *(x.sum(0) for x in made[cut:])]
 
 
