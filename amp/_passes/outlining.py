@@ -12,6 +12,7 @@ from ..graph._builder import GraphBuilder
 from ..graph._index import Index
 from ..graph._ir import FLOAT32, Constant, Decision, Fused, Graph, Input, Node, Origin, Value, dtypes_of
 from ..graph._kernels.kernel import Call
+from ..graph._kernels.quantising import E4M3
 from ..graph._varied import select
 from .matching.pattern import Fusion, Match
 from .traits import is_copyable, is_heavy
@@ -38,15 +39,21 @@ def outlined(kind: str, origin: Origin, nodes: Sequence[Node], match: Match, fus
     others = dict.fromkeys(value for value in read if not (isinstance(value, Constant) and value.known))
     inputs = (*match.operands, *match.spare, *others)
     call = Call(match.settings, *(tuple(v.aval for v in side) for side in (match.operands, match.results)))
+    noted = (_in_float8(node) if node in match.float8 else node for node in nodes)
     return Node(
         fusion.op or kind,
         inputs,
         match.results,
         origin=origin,
-        bodies=(_copied(inputs, nodes, match.results),),
+        bodies=(_copied(inputs, noted, match.results),),
         decision=Decision(dtypes_of(inputs), dtypes_of(match.results), "its body decides"),
         fused=Fused(kind, call, fusion.kernels, tuple(nodes), match.includes),
     )
+
+
+def _in_float8(product: Node) -> Node:
+    """Tables and `check` look at the products themselves."""
+    return replace(product, decision=product.decision and product.decision._replace(rounded_to=E4M3))
 
 
 def with_rounded_operands(node: Node, dtypes: Mapping[int, Any]) -> tuple[Node, ...]:

@@ -17,6 +17,9 @@ from .matmul import Dimensions
 from .platforms import on_cuda
 from .quantising import E4M3, E5M2, TILE, Quantised, quantised, scale_for
 
+# How many residuals `forward` gives if it turns both operands.
+TURNED_RESIDUALS = 6
+
 
 class Float8(NamedTuple):
     dimensions: Dimensions
@@ -63,7 +66,7 @@ def _leading(settings: Float8, x: Array, weight: Array) -> tuple[int | None, int
     return _rows(settings, x.ndim), cuts.get(summed[0]) if is_run else None
 
 
-def _forward(settings: Float8, *operands: Array, turns: bool = False) -> list[Array]:
+def forward(settings: Float8, *operands: Array, turns: bool = False) -> list[Array]:
     """The residuals are the operands' values, their peaks, and those that are turned."""
     cuts = _leading(settings, *operands) if turns else (None, None)
     a, b = (quantised(x, E4M3, leading=cuts[side]) for side, x in enumerate(operands))
@@ -71,7 +74,7 @@ def _forward(settings: Float8, *operands: Array, turns: bool = False) -> list[Ar
     return [dot(a, b, settings.dimensions), a.values, b.values, a.peak, b.peak, *turned]
 
 
-def _backward(
+def backward(
     settings: Float8, wanted: Sequence[bool], _: Any, residuals: Sequence[Array], cotangents: Sequence[Array]
 ) -> list[Array]:
     operands = [Quantised(*residuals[side::2]) for side in (0, 1)]
@@ -127,15 +130,15 @@ def _cannot_turn(call: Call, device: Device) -> str | None:
 
 
 CUBLAS = Kernel(
-    "cuBLAS", _mode, _forward, _backward, needs_units, lambda: default_device().has_float8, rounds_to=E4M3
+    "cuBLAS", _mode, forward, backward, needs_units, lambda: default_device().has_float8, rounds_to=E4M3
 )
 ON_HOPPER = replace(
     CUBLAS,
     mode=lambda call: f"{_mode(call)}, after a kernel that rounds and transposes in one pass",
-    forward=functools.partial(_forward, turns=True),
+    forward=functools.partial(forward, turns=True),
     refuses=_cannot_turn,
     runs_here=hopper.runs_here,
-    results_only=_forward,
+    results_only=forward,
 )
 # Slower than bf16, but a model that asks for FP8 gets its roundings everywhere.
-EMULATED = Kernel("emulated_float8", _mode, _forward, _backward, rounds_to=E4M3)
+EMULATED = Kernel("emulated_float8", _mode, forward, backward, rounds_to=E4M3)

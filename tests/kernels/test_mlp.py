@@ -269,6 +269,13 @@ def test_the_kernels_agree_with_fp32(name, kernel_runs):
     assert_agrees(*AWKWARD[name])
 
 
+def test_a_gate_with_a_long_inner_axis_has_other_tiles(kernel_runs, monkeypatch):
+    from amp.graph._kernels.mosaic import epilogue
+
+    monkeypatch.setattr(epilogue, "SHORT", 0)
+    assert_agrees(*of_sizes(66, 32, 136)["gate"])
+
+
 @on_hopper
 @pytest.mark.parametrize(
     "sizes", [(2049, 96, 384), (4100, 768, 3072), (333, 136, 264, 5), (4096, 512, 1024, 16)]

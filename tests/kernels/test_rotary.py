@@ -6,16 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hopper import fused_nodes, stand_ins_expected
+from hopper import fused_nodes, rows, stand_ins_expected
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 from mixed import TOLERANCE, compiled, distance, normal, with_gradient
 from sharded import collectives, mesh_of, on_the_cpu
 
 import amp
+from amp._passes.fusions import projections
 from amp.graph import _compat
 from amp.graph._kernels import hopper
 from amp.graph._kernels.attention import projection
+from amp.graph._text import is_float8
 
 old_mosaic = pytest.mark.skipif("concatenate" in _compat.MOSAIC_LACKS, reason="needs JAX 0.11")
 pytestmark = [pytest.mark.kernels, stand_ins_expected, old_mosaic]
@@ -177,6 +179,18 @@ def test_wide_heads_with_biases(fn):
     assert_agrees(attention(fn), weights(group=1, size=128, biased=True))
 
 
+@pytest.mark.parametrize(("devices", "members"), [(2, (0, 1, 2)), (4, (1, 2))])
+@on_the_cpu()
+def test_grouped_queries_join_if_the_devices_can_share_out_the_key_heads(monkeypatch, devices, members):
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
+    fn, w = attention(lambda x: x), weights(group=3, size=24, biased=True)
+    mixed = amp.autocast(fn, device="H100", dtype="float16")
+    assert fused_nodes(mixed, "attention", w)[0].fused.call.settings.joint.members == members
+    got, wanted = compiled(lambda w: (with_gradient(mixed)(w), with_gradient(fn)(w)))(w)
+    del got[1]["k bias"], wanted[1]["k bias"]  # It is zero.
+    assert distance(got, wanted) < TOLERANCE["float16"]
+
+
 @pytest.mark.parametrize(
     ("fn", "size", "options"),
     [
@@ -240,6 +254,26 @@ def test_it_lowers_for_cuda(size, length, kernels):
 def test_the_kernels_agree_with_fp32(kernel_runs, length, size, group):
     w = weights(length=length, key_heads=1, group=group, size=size, biased=group == 1)
     assert_agrees(attention(halves, own_positions), w)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_in_fp8_it_rounds_what_the_projections_alone_would(kernel_runs, monkeypatch, biased):
+    monkeypatch.setattr(projections, "FEWEST_ROWS", 1)
+    fn, w = attention(halves, own_positions), weights(length=64, width=256, biased=biased)
+    options = {"device": "H100", "dtype": "float8", "float8_min_size": 128, "level": "O2"}
+    mixed = amp.autocast(fn, **options)
+    assert is_fused(mixed, w) and [made for made, _ in rows(mixed, "float8", w)] == [True] * 3
+    got = jax.jit(with_gradient(mixed))(w)
+    assert sum(is_float8(node) for node in mixed.graph(w).walk()) == 3
+    assert not is_fused(amp.autocast(fn, **options, unfused=["float8-projections"]), w)
+
+    monkeypatch.setattr(projection, "FEWEST_ROWS", 2**30)
+    apart = amp.autocast(fn, **options)
+    assert rows(apart, "float8-projections", w)[0][0] and not is_fused(apart, w)
+    # A gradient that differs in its last bit of bf16 may get another E5M2 number, so compare their errors.
+    others = (jax.tree.leaves(jax.jit(with_gradient(f))(w)) for f in (apart, fn))
+    for ours, theirs, exact in zip(jax.tree.leaves(got), *others, strict=True):
+        assert distance(ours, exact) == pytest.approx(distance(theirs, exact), rel=0.2)
 
 
 @pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")

@@ -45,6 +45,7 @@ from ..matching.visibility import drowns_no_row
 from ..matching.weights import Mixing, Weights, layout_at, weights_of
 from ..precision.overrides import Ask
 from ..traits import is_product
+from .float8_projections import rows_if_joined
 
 
 def _find(node: Node, context: Context) -> Sequence[Node] | None:
@@ -232,14 +233,18 @@ def _planned(
     half: Any,
     context: Context,
 ) -> Match:
-    """With the match that also computes the projections, where there is one. FP8 takes those itself."""
+    """With the match that also computes the projections, where there is one."""
     own = [*(unscaled(laid, half, context) for laid in data[:2]), (data[2], 1.0)]
     (apart, scales), plan = (
         zip(*own, strict=True),
         functools.partial(_numbered, roles, weights, tracer, result, half),
     )
     match = plan(*joined(apart, roles.wanted, context), math.prod(scales), {})
-    found = {} if context.policy.dtype == "float8" else projections(data, roles.wanted, half, context)
+    found, rows = projections(data, roles.wanted, half, context), tuple[tuple[str, str], ...]()
+    products = tuple(dict.fromkeys(x.product for x in found.values()))
+    if context.policy.dtype == "float8":  # It takes them itself, unless their rotation can go along here.
+        rows = rows_if_joined(products, context) if any(x.rotary for x in found.values()) else ()
+        found = found if rows else {}
     if not found:
         return match
     for i, projected in found.items():
@@ -247,7 +252,8 @@ def _planned(
         layout = batch, length, roles.key_heads, () if i else roles.group, features
         own[i] = Laid(projected.x.value, layout), projected.scale
     apart, scales = zip(*own, strict=True)
-    return match._replace(larger=plan(apart, Joint(tuple(found), axis=3), math.prod(scales), found))
+    larger = plan(apart, Joint(tuple(found), axis=3), math.prod(scales), found, bool(rows))
+    return match._replace(larger=larger._replace(includes=rows, float8=products if rows else ()))
 
 
 def _numbered(
@@ -260,6 +266,7 @@ def _numbered(
     joint: Joint | None,
     scale: float,
     projected: Mapping[int, Projected],
+    float8: bool = False,
 ) -> Match:
     """With numbers for the axes and the operands, so that equal layers get equal plans."""
     score = substituted(weights.score, {SCORE: apply("mul", SCORE, constant(scale))})
@@ -291,7 +298,7 @@ def _numbered(
         draw=keys and Draw(numbered(keys.layout), numbered([keys.axes])[0]),
         empty_is_zero=weights.empty_is_zero,
         joint=joint,
-        projection=projection,
+        projection=projection and projection._replace(float8=float8),
     )
     read = (*sources, *apart, *(x.value for x in operands.values()), *([keys.value] if keys else []))
     rounded = range(len(sources) if projection else 0, len(sources) + len(apart))

@@ -57,6 +57,8 @@ class Match(NamedTuple):
     # Other roundings of the value that the first operand is a rounding of. The match alone reads them, and
     # gives that operand the sum of their gradients.
     twins: tuple[Value, ...] = ()
+    # Products that the kernel rounds to FP8, if it has others that it does not. See `Kernel.rounds_to`.
+    float8: tuple[Node, ...] = ()
     # One with the same results that does more. It is taken instead if it can be, and a kernel accepts it.
     larger: "Match | None" = None
 

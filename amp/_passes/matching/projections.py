@@ -42,6 +42,7 @@ class Rotary(NamedTuple):
 class Projected(NamedTuple):
     """`scale * rotary(x @ weight + bias)`"""
 
+    product: Node
     x: Laid
     inner: Layout  # What the product sums over.
     weight: Box
@@ -112,7 +113,7 @@ def _projected(
             parts = _operands(node, places, wanted, half)
             added = bias and _box(*bias)
             is_vector = not bias or (added and {*axes_of(added.layout)}.isdisjoint(axes_of(wanted[:2])))
-            return Projected(*parts, added, scale, is_centred) if parts and is_vector else None
+            return Projected(node, *parts, added, scale, is_centred) if parts and is_vector else None
         may_be_rotated = may_rotate and node.op in ENDS and not (bias or is_centred)
         if may_be_rotated and (found := _rotated(Read(value, places), wanted, half, context)):
             return found._replace(scale=found.scale * scale)

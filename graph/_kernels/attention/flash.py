@@ -113,7 +113,7 @@ def _mode(call: Call) -> str:
     if plan.projection is None:
         return mode
     rotary = " and rotary positions" if plan.projection.rotary else ""
-    return f"{mode}, after one matmul for its projections{rotary}"
+    return f"{mode}, after one {'FP8 ' * plan.projection.float8}matmul for its projections{rotary}"
 
 
 FLASH = Kernel(

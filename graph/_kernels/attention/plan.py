@@ -88,6 +88,7 @@ class Projection(NamedTuple):
     centred: tuple[int, ...]  # Which of the biases are not added, as the softmax ignores them.
     # If the query and the key are rotated, the signs and factors that `rotary.tables_of` takes.
     rotary: tuple[tuple[int, Piece], ...] = ()
+    float8: bool = False  # The matmul and its gradients take FP8. Only with `rotary`.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from ..._compat import MOSAIC_LACKS
 from ..._varied import Function, gradients
+from .. import float8
 from ..products import ALIGNED, PRODUCTS, Epilogue, product
 from ..terms import FLOAT, apply, variable
 from . import rotary
@@ -25,6 +26,7 @@ FEWEST_ROWS = 2048
 _LONGEST = 4096
 _BIAS = variable("bias", FLOAT)
 _WITH_BIAS = Epilogue((apply("add", PRODUCTS[0], _BIAS),))
+_FLOAT8 = float8.Float8((((2,), (0,)), ((), ())), weight=1)
 
 
 def misfit(plan: Plan) -> str | None:
@@ -49,8 +51,8 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
         if plan.projection is None:
             return forward(plan, *operands)
         count = plan.projection.operands
-        joint = _joint(plan, *operands[:count])
-        return [*forward(plan, joint, *operands[count:]), joint]
+        joint, *quantised = _joint(plan, *operands[:count])
+        return [*forward(plan, joint, *operands[count:]), *quantised, joint]
 
     def projected_backward(
         plan: Plan, wanted: Sequence[bool], operands: Sequence[Array], residuals: Sequence[Array], *rest: Any
@@ -58,6 +60,8 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
         if plan.projection is None:
             return backward(plan, wanted, operands, residuals, *rest)
         count, (*residuals, joint) = plan.projection.operands, residuals
+        cut = len(residuals) - plan.projection.float8 * float8.TURNED_RESIDUALS
+        residuals, quantised = residuals[:cut], residuals[cut:]
         learns_tables = any(wanted[piece.position] for _, piece in plan.projection.rotary)
         tables = _tables(plan, *operands[:count]) if plan.projection.rotary and not learns_tables else None
         of_joint, *others = backward(
@@ -65,9 +69,13 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
         )
         of_bias = [others.pop()] if plan.has_biases else []
         if learns_tables:  # Their gradient needs the joint from before the rotation, which was not kept.
-            again = functools.partial(_joint, plan, plainly=True)
+            again = functools.partial(_plain_joint, plan)
             return [*gradients(again, operands[:count], wanted[:count], of_joint), *others]
-        found = [*_pulled_back(of_joint, *_matrices(plan, *operands[:count])[:2]), *of_bias]
+        cotangent = lax.collapse(of_joint, 2)
+        if quantised:
+            found = [*float8.backward(_FLOAT8, (True, True), (), quantised, [cotangent]), *of_bias]
+        else:
+            found = [*_pulled_back(cotangent, *_matrices(plan, *operands[:count])[:2]), *of_bias]
         own = gradients(lambda *given: _matrices(plan, *given), operands[:count], wanted[:count], found)
         if of_joint.dtype == jnp.float16:  # The loss scaler reads them too, and XLA would part them twice.
             own = [lax.optimization_barrier(gradient) for gradient in own]
@@ -120,24 +128,41 @@ def _tables(plan: Plan, *operands: Array) -> Array:
     return rotary.tables_of([jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, shape)) for x in factors])
 
 
-def _joint(plan: Plan, *operands: Array, plainly: bool = False) -> Array:
+def _for_rotary(plan: Plan, *operands: Array) -> list[Array]:
+    """The arguments of `rotary.projected`."""
+    (x, *others), heads = _matrices(plan, *operands), plan.shape(plan.wanted.key)[2]
+    weight, *bias = (y.reshape(*y.shape[:-1], heads, -1) for y in others)
+    return [x, weight, _tables(plan, *operands), *bias]
+
+
+def _by_head(plan: Plan, joint: Array) -> Array:
     """[batch, length, key heads, the heads that go with each, size]"""
+    *_, heads, size = plan.shape(plan.wanted.key)
+    return joint.reshape(*joint.shape[:2], heads, -1, size)
+
+
+def _plain_joint(plan: Plan, *operands: Array) -> Array:
+    return _by_head(plan, rotary.plainly(*_for_rotary(plan, *operands)))
+
+
+def _joint(plan: Plan, *operands: Array) -> list[Array]:
+    """With the residuals of its matmul, if that takes FP8."""
     assert plan.projection is not None
-    (x, weight, *bias), (*_, heads, size) = _matrices(plan, *operands), plan.shape(plan.wanted.key)
-    if plan.projection.rotary:
-        weight, *bias = (y.reshape(*y.shape[:-1], heads, -1) for y in (weight, *bias))
-        given = x, weight, _tables(plan, *operands), *bias
-        joint = rotary.plainly(*given)[0] if plainly else rotary.projected(*given)
+    (x, weight, *bias), quantised = _matrices(plan, *operands), list[Array]()
+    if plan.projection.float8:
+        joint, *quantised = float8.forward(_FLOAT8, x, weight, turns=True)
+        joint = rotary.of_joint(lax.collapse(_by_head(plan, joint), 3), *_for_rotary(plan, *operands)[2:])
+    elif plan.projection.rotary:
+        joint = rotary.projected(*_for_rotary(plan, *operands))
     elif bias and len(weight) <= _LONGEST:
         (joint,) = product(x, [weight], _WITH_BIAS, {_BIAS: bias[0][None, None]})
     else:
         joint = lax.dot_general(x, weight, (((2,), (0,)), ((), ())), preferred_element_type=x.dtype)
         joint = (joint.astype(FLOAT) + bias[0][None, None]).astype(x.dtype) if bias else joint
-    return joint.reshape(*x.shape[:2], heads, -1, size)
+    return [_by_head(plan, joint), *quantised]
 
 
-def _pulled_back(of_joint: Array, x: Array, weight: Array) -> list[Array]:
-    cotangent = lax.collapse(of_joint, 2)
+def _pulled_back(cotangent: Array, x: Array, weight: Array) -> list[Array]:
     of_x = lax.dot_general(cotangent, weight, (((2,), (1,)), ((), ())), preferred_element_type=x.dtype)
     of_weight = lax.dot_general(x, cotangent, (((0, 1), (0, 1)), ((), ())), preferred_element_type=x.dtype)
     return [of_x, of_weight]

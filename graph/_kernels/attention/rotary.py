@@ -6,19 +6,21 @@ A rotation is then `x * cosines + swapped(x) * sines`, and those two tables may 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ..hopper import on_hopper
+from ..split import Axes
 from ..terms import FLOAT, variable
 from ..wide import wide_product
 from .plan import PAIRS
 
 # Among the values of the backward kernels, it asks for the gradients from before the rotation.
 TABLES = variable("rotary tables", FLOAT)
+_JOINT: Axes = ("batch", "length", "heads", None)
 
 
 def tables_of(factors: Sequence[Array]) -> Array:
@@ -44,13 +46,18 @@ def rotated(x: Array, tables: Array, member: int, *, backwards: bool = False) ->
     return x * cosines + (_swapped(x * sines) if backwards else _swapped(x) * sines)
 
 
-def plainly(x: Array, weight: Array, tables: Array, *bias: Array) -> list[Array]:
+def _rotated_joint(joint: Array, tables: Array, *bias: Array) -> Array:
+    heads = (joint + bias[0][None, None] if bias else joint).reshape(*joint.shape[:3], -1, tables.shape[-1])
+    query, key, value = jnp.split(heads.astype(FLOAT), [-2, -1], 3)
+    return jnp.concatenate([rotated(query, tables, 0), rotated(key, tables, 1), value], 3).reshape(
+        joint.shape
+    )
+
+
+def plainly(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
     """What `projected` gives, in a form that JAX can differentiate."""
     joint = wide_product(functools.partial(jnp.einsum, "blk,khn->blhn"), x, weight)
-    joint = (joint + bias[0][None, None] if bias else joint).reshape(*joint.shape[:3], -1, tables.shape[-1])
-    query, key, value = jnp.split(joint, [-2, -1], 3)
-    joint = jnp.concatenate([rotated(query, tables, 0), rotated(key, tables, 1), value], 3)
-    return [joint.reshape(*joint.shape[:3], -1).astype(x.dtype)]
+    return _rotated_joint(joint, tables, *bias).astype(x.dtype)
 
 
 # Under `jit`, equal layers share one kernel.
@@ -60,14 +67,27 @@ def projected(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
 
     The weight is [inner, key heads, columns], where the columns are some queries, a key and a value.
     """
+    return _run(
+        "projected", plainly, [("batch", "length", None), (None, "heads", None)], x, weight, tables, *bias
+    )
 
-    def native(*arrays: Array) -> list[Array]:
+
+@jax.jit
+def of_joint(joint: Array, tables: Array, *bias: Array) -> Array:
+    """The same in a pass of its own, from a product that another matmul made."""
+    return _run(
+        "of_joint", lambda *given: _rotated_joint(*given).astype(joint.dtype), [_JOINT], joint, tables, *bias
+    )
+
+
+def _run(name: str, plain: Callable[..., Array], sources: list[Axes], *arrays: Array) -> Array:
+    """`plain`, or its `name` in `mosaic/rotary.py`, of the joint's sources, the tables and any bias."""
+
+    def native(*given: Array) -> list[Array]:
         from ..mosaic import rotary
 
-        return [rotary.projected(*arrays)]
+        return [getattr(rotary, name)(*given)]
 
-    by_row = ("batch", None, None, None, "length", None)
-    operands = [("batch", "length", None), (None, "heads", None), by_row, *[("heads", None)] * len(bias)]
-    run = on_hopper(native, plainly, operands, [("batch", "length", "heads", None)])
-    result: Array = run(x, weight, tables, *bias)[0]
+    operands = [*sources, ("batch", None, None, None, "length", None), ("heads", None)][: len(arrays)]
+    result: Array = on_hopper(native, lambda *given: [plain(*given)], operands, [_JOINT])(*arrays)[0]
     return result

@@ -13,7 +13,7 @@ from .job import SHAPE, Job, Tile
 from .registers import PANEL, aligned, evaluated, needs_exact_math
 from .ring import Factor
 from .staging import Piece
-from .tiling import GATED, PAIRED, Tiling, of_grouped_inner, of_grouped_rows, of_rows
+from .tiling import GATED, PAIRED, SHORT, SHORT_GATED, Tiling, of_grouped_inner, of_grouped_rows, of_rows
 
 
 def inner_first(x: Array) -> Factor:
@@ -31,6 +31,16 @@ def _members(stack: Array, *, inner_last: bool) -> list[Factor]:
     return [Factor(stack, inner_first=True, part=(slice(None), i)) for i in (0, 1)]
 
 
+def _tiling(inner: int, *, is_gate: bool, is_grouped: bool) -> Tiling:
+    if (
+        is_grouped
+    ):  # Each group starts a new tile, so a pair's tall ones would hold more rows that do not count.
+        return GATED if is_gate else Tiling()
+    if is_gate:
+        return SHORT_GATED if inner <= SHORT else GATED
+    return PAIRED
+
+
 def product(
     lhs: Array,
     weights: Sequence[Array],
@@ -46,8 +56,7 @@ def product(
         factors = _members(weights[0], inner_last=transposed)
     else:
         factors = [right_factor(x, inner_last=transposed) for x in weights]
-    # Each group starts a new tile, so a pair's tall ones would hold more rows that do not count.
-    tiling = tiling or (GATED if len(factors) > 1 else PAIRED if sizes is None else Tiling())
+    tiling = tiling or _tiling(inner, is_gate=len(factors) > 1, is_grouped=sizes is not None)
     staged = [*epilogue.stored, *(term for term in epilogue.summed if term not in epilogue.stored)]
     job = Job(
         "matmul" if sizes is None else "grouped_matmul",

@@ -37,7 +37,7 @@ from .registers import (
 )
 from .ring import Factor
 from .staging import Piece
-from .tiling import LARGE, Tiling, of_rows
+from .tiling import ELEMENTWISE, LARGE, Tiling, of_rows
 
 PRODUCT = PRODUCTS[0]
 _LABEL = variable("label", INT)
@@ -50,7 +50,7 @@ _NO_CLASS = np.int32(2**31 - 1)
 
 _TILE = 2 * RUN  # Columns. A run is one piece of a tile.
 _FORWARD = Tiling(columns=_TILE, paired=True, buffers=2)
-_ELEMENTWISE = Tiling(64, _TILE, buffers=2, band=64)
+_ELEMENTWISE = ELEMENTWISE._replace(columns=_TILE)
 
 
 def _only_classes(logits: Logits, tile: Tile, piece: Piece, x: Array, fill: float) -> Array:

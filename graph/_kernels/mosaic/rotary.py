@@ -1,4 +1,6 @@
-"""The kernel of `attention/rotary.py`, on one GPU."""
+"""The kernels of `attention/rotary.py`, on one GPU."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,9 @@ from .job import Job, Tile
 from .registers import MATRIX, PANEL, Ref, aligned, divided, either, pl
 from .ring import Factor
 from .staging import Piece
-from .tiling import PAIRED, of_rows
+from .tiling import ELEMENTWISE, PAIRED, of_rows
 
-_BIAS = variable("bias", FLOAT)
+_BIAS, _JOINT = variable("bias", FLOAT), variable("joint", FLOAT)
 _STRIP = 8  # A warp loads so many columns of 8 rows at once.
 
 
@@ -46,39 +48,49 @@ def rotated(x: Array, tables: Ref, row: Array, panel: Array | int, *, backwards:
 
 
 def projected(x: Array, weight: Array, tables: Array, *bias: Array) -> Array:
-    (batch, length, inner), (_, heads, width), size = x.shape, weight.shape, tables.shape[-1]
+    (batch, length, inner), (_, heads, width) = x.shape, weight.shape
+    factors = [Factor(x.reshape(-1, inner), inner_first=False), inner_first(weight.reshape(inner, -1))]
+    job = Job("rotary_matmul", PAIRED, of_rows(PAIRED, batch * length, inner), [], factors)
+    return _launch(job, jax.ShapeDtypeStruct((batch, length, heads, width), x.dtype), tables, *bias)
+
+
+def of_joint(joint: Array, tables: Array, *bias: Array) -> Array:
+    rows = joint.shape[0] * joint.shape[1]
+    job = Job(
+        "rotary", ELEMENTWISE, of_rows(ELEMENTWISE, rows, 0), [], values={_JOINT: joint.reshape(rows, -1)}
+    )
+    return _launch(job, joint, tables, *bias)
+
+
+def _launch(job: Job, like: Any, tables: Array, *bias: Array) -> Array:
+    """The job says where the joint comes from. The result is `like` that."""
+    (batch, length, heads, width), size = like.shape, tables.shape[-1]
     rows, tables = batch * length, tables[:, 0]
     if length % PANEL:  # A panel may hold rows of two examples, so all the rows count as one.
         whole = jnp.broadcast_to(tables, (batch, *tables.shape[1:]))
         tables = jnp.moveaxis(whole, 0, 2).reshape(1, 2, 2, rows, size)
     tables = in_strips(tables, PANEL)
-    job = Job(
-        "rotary_matmul",
-        PAIRED,
-        of_rows(PAIRED, rows, inner),
-        [jax.ShapeDtypeStruct((rows, heads * width), x.dtype)],
-        [Factor(x.reshape(rows, inner), inner_first=False), inner_first(weight.reshape(inner, -1))],
-        {_BIAS: bias[0].reshape(1, -1)} if bias else {},
+    job = job._replace(
+        results=[jax.ShapeDtypeStruct((rows, heads * width), like.dtype)],
+        values={**job.values, _BIAS: bias[0].reshape(1, -1)} if bias else job.values,
         direct=[tables],
     )
 
     def finish(tile: Tile) -> None:
         def compute(piece: Piece, known: dict[Term, Array]) -> list[Array]:
-            (y,) = tile.pieces_of_products(piece)
+            y = tile.pieces_of_products(piece)[0] if job.factors else known[_JOINT]
             y = y + known[_BIAS] if bias else y
             example, row = divided(tile.row + piece[0], tables.shape[-2])
+            example = jnp.minimum(example, len(tables) - 1)  # Tiles overhang the last one.
             place = divided(tile.column + piece[1], width)[1]
             head, panel = divided(divided(place, PANEL)[0], size // PANEL)
             member = jnp.maximum(head - (width // size - 3), 0)  # The last two heads are the key and value.
-
-            def turned() -> Array:
-                # Tiles overhang the last example.
-                return rotated(
-                    y, tile.direct[0].at[jnp.minimum(example, len(tables) - 1), member], row, panel
+            return [
+                either(
+                    member < 2, lambda: rotated(y, tile.direct[0].at[example, member], row, panel), lambda: y
                 )
-
-            return [either(member < 2, turned, lambda: y)]
+            ]
 
         tile.emit(compute)
 
-    return launch(job, finish)[0].reshape(batch, length, heads, width)
+    return launch(job, finish)[0].reshape(like.shape)

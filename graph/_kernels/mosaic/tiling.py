@@ -17,8 +17,8 @@ class Tiling(NamedTuple):
     # They work on one tile above the other, and share the right operand. Otherwise they take turns, so
     # that one multiplies while the other runs its epilogue.
     together: bool = False
-    # Two thread blocks work one above the other, and read the right operand only once. With one weight, that
-    # measured up to 10% faster, and with a gate's two no faster.
+    # Two thread blocks work one above the other, and read the right operand only once. That measured
+    # up to 10% faster, but no faster with `GATED`.
     paired: bool = False
     buffers: int = 4  # For each warpgroup, the panels of shared memory through which its results leave.
     band: int = 2048  # So many rows go through all the columns together, and stay in the cache meanwhile.
@@ -35,10 +35,15 @@ class Tiling(NamedTuple):
 
 
 PAIRED = Tiling(paired=True)
-# For the two weights of a gate, whose tiles take turns worse as they read more.
+# For the two weights of a gate. Nothing multiplies during its epilogue, which takes as long as 256 steps
+# along the inner axis.
 GATED = Tiling(64, 128, together=True, buffers=3)
+# These tiles take turns, but read more for each multiplication. So they gain only on a short inner axis.
+SHORT_GATED, SHORT = Tiling(128, 64, paired=True, buffers=3), 3072
 # For a long inner axis and no epilogue. It reads the least for each multiplication.
 LARGE = Tiling(64, 256, together=True, paired=True, buffers=2)
+# For a job with nothing to multiply, which goes through memory in order.
+ELEMENTWISE = Tiling(64, 128, buffers=2, band=64)
 
 
 class Span(NamedTuple):
