@@ -10,6 +10,7 @@ import pytest
 from hopper import dense_extras, fused_nodes
 
 import amp
+from amp.graph._compat import MOSAIC_LACKS
 from amp.graph._kernels import lookup, projections
 
 FOLDER = Path(__file__).parents[2] / "examples" / "benchmarks"
@@ -168,12 +169,11 @@ HEAD = {"cross-entropy": 1, "centring": 1, "lookup": 1}
         ("gpt2", {"attention": 12, "mlp": 12, "layer-norm": 25, "padding": 1, **HEAD}),
         ("resnet50", {"variance": 53, "norm": 53, "pooling": 1, "stem": 1, "cross-entropy": 1}),
         ("unet", {"variance": 14, "norm": 14, "upsampling": 3}),
-        ("llama", {"attention": 16, "projections": 16, "mlp": 16, "layer-norm": 33, **HEAD}),
+        ("llama", {"attention": 16, "mlp": 16, "layer-norm": 33, **HEAD}),
         (
             "moe",
             {
                 "attention": 4,
-                "projections": 4,
                 "mlp": 4,
                 "ragged_dot": 4,
                 "permutation": 8,
@@ -191,6 +191,8 @@ def test_the_rewrites_fire_on_the_full_sizes(run, monkeypatch, target, kinds):
     fn, args = getattr(importlib.import_module("targets"), target)()
     report = amp.autocast(fn, level="O2", device="H100").report(*args)
     found = [kind for kind, made, _ in report.fusions if made]
+    if target in ("llama", "moe") and "concatenate" in MOSAIC_LACKS:  # Attention cannot take the rotation.
+        kinds = kinds | {"projections": kinds["attention"]}
     assert {kind: found.count(kind) for kind in found} == kinds
     assert report.half_flops_share > 0.999
 

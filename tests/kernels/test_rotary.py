@@ -136,6 +136,7 @@ FUSED = {
     **{fn.__name__: attention(fn) for fn in (*SPELLINGS, stored_tables, own_positions)},
     "two spellings": attention(halves, own_positions),
     "scaled": attention(lambda x: halves(x / 2) / 4, halves),
+    "scaled up": attention(lambda x: halves(-1 * x) * 1.13),
     **{fn.__name__: fn for fn in (one_weight, in_a_loop)},
 }
 LEFT = {
@@ -202,6 +203,15 @@ def test_grouped_queries_join_if_the_devices_can_share_out_the_key_heads(monkeyp
 )
 def test_it_stays_outside(fn, size, options):
     assert not is_fused(amp.autocast(attention(fn), **{"device": "H100", **options}), weights(size=size))
+
+
+@on_the_cpu()
+def test_large_tables_that_a_later_factor_undoes_do_not_overflow():
+    def magnified(x):
+        cos, sin = (1e5 * f(jnp.tile(angles(x), 2)) for f in (jnp.cos, jnp.sin))
+        return (x * cos + jnp.roll(x, 32, -1) * sin) / 1e5
+
+    assert_agrees(attention(magnified, halves), weights())
 
 
 @on_the_cpu()
@@ -274,6 +284,14 @@ def test_in_fp8_it_rounds_what_the_projections_alone_would(kernel_runs, monkeypa
     others = (jax.tree.leaves(jax.jit(with_gradient(f))(w)) for f in (apart, fn))
     for ours, theirs, exact in zip(jax.tree.leaves(got), *others, strict=True):
         assert distance(ours, exact) == pytest.approx(distance(theirs, exact), rel=0.2)
+
+
+def test_in_fp8_only_training_writes_transposed_copies(monkeypatch):
+    monkeypatch.setattr(projections, "FEWEST_ROWS", 1)
+    mixed = amp.autocast(attention(halves), device="H100", dtype="float8", float8_min_size=128)
+    for fn, kernels in ((mixed, 2), (with_gradient(mixed), 7)):
+        lowered = jax.jit(fn).trace(weights(length=64, width=256)).lower(lowering_platforms=("cuda",))
+        assert lowered.as_text().count("custom_call @mosaic_gpu") == kernels
 
 
 @pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")

@@ -344,9 +344,9 @@ def _projection(
         tuple(x.bias and piece(x.bias, *columns(i)) for i, x in found.items()),
         tuple(at for at, x in enumerate(found.values()) if x.is_centred),
         tuple(
-            (sign, piece(box, *roles.wanted[i][:2], x.features[0], (), x.features[2]))
+            (scale, piece(box, *roles.wanted[i][:2], x.features[0], (), x.features[2]))
             for i, x in rotaries.items()
-            for sign, box in x.factors
+            for scale, box in x.factors
         ),
     )
 

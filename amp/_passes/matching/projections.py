@@ -36,7 +36,7 @@ class Box(NamedTuple):
 class Rotary(NamedTuple):
     features: Layout  # As the kernels order them: runs of pairs, the members of a pair, and one run.
     is_interleaved: bool
-    factors: tuple[tuple[int, Box], ...]  # Each with its sign.
+    factors: tuple[tuple[float, Box], ...]  # Each with a constant that it is multiplied by.
 
 
 class Projected(NamedTuple):
@@ -115,8 +115,8 @@ def _projected(
             is_vector = not bias or (added and {*axes_of(added.layout)}.isdisjoint(axes_of(wanted[:2])))
             return Projected(node, *parts, added, scale, is_centred) if parts and is_vector else None
         may_be_rotated = may_rotate and node.op in ENDS and not (bias or is_centred)
-        if may_be_rotated and (found := _rotated(Read(value, places), wanted, half, context)):
-            return found._replace(scale=found.scale * scale)
+        if may_be_rotated and (found := _rotated(Read(value, places), scale, wanted, half, context)):
+            return found
         if node.op in RESHAPES | PARTS and source.size >= value.size:
             places = before(node, value, places, context.constants)
         elif centres_keys(node):
@@ -137,7 +137,9 @@ def _projected(
     return None
 
 
-def _rotated(read: Read, wanted: Layout, half: DType, context: Context) -> Projected | None:
+def _rotated(read: Read, scale: float, wanted: Layout, half: DType, context: Context) -> Projected | None:
+    """The `scale` that follows goes into the factors, so that what is rounded is what the model rounds."""
+
     def is_data(part: Read, pairs: Sequence[Axis]) -> bool:
         return _projected(part, (*wanted[:3], tuple(pairs)), half, context) is not None
 
@@ -150,7 +152,7 @@ def _rotated(read: Read, wanted: Layout, half: DType, context: Context) -> Proje
     # All heads must share the factors.
     shared = {*axes_of((*wanted[:2], rotation.pairs))}
     factors = tuple(
-        (x.sign, box)
+        (scale * x.scale, box)
         for x, box in zip(rotation.summands, boxes, strict=True)
         if box and {*axes_of(box.layout)} <= shared
     )

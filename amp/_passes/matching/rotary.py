@@ -13,7 +13,7 @@ from ...graph._ir import CAST, FLOAT32, HALF_TYPES, Node, Value
 from ...graph._kernels.attention.plan import PAIRS
 from ...lists._lists import PARTS, RESHAPES
 from .axes import Axis, finest, fresh, shape_of
-from .joints import maker_of
+from .joints import factor_of, maker_of
 from .pattern import Context
 from .places import Place, Places, before, unbroadcast
 from .views import is_conversion
@@ -29,9 +29,9 @@ class Read(NamedTuple):
 
 
 class Summand(NamedTuple):
-    """`sign * factor * data`"""
+    """`scale * factor * data`"""
 
-    sign: int
+    scale: float
     factor: Read
     data: Read
 
@@ -81,30 +81,32 @@ def _one_member(
 
 def _summands(read: Read, is_data: Callable[[Read], bool], context: Context) -> list[Summand]:
     """Empty unless it is a sum of two products."""
-    sign, read, node = _origin(read, context)
+    scale, read, node = _origin(read, context)
     if node is None or node.op not in ("add", "sub"):
         return []
-    signs = sign, sign if node.op == "add" else -sign
-    sides = zip(signs, _operands(node, read), strict=True)
-    return [x for sign, side in sides for x in itertools.islice(_products(sign, side, is_data, context), 1)]
+    scales = scale, scale if node.op == "add" else -scale
+    sides = zip(scales, _operands(node, read), strict=True)
+    return [x for scale, side in sides for x in itertools.islice(_products(scale, side, is_data, context), 1)]
 
 
-def _products(sign: int, read: Read, is_data: Callable[[Read], bool], context: Context) -> Iterator[Summand]:
+def _products(
+    scale: float, read: Read, is_data: Callable[[Read], bool], context: Context
+) -> Iterator[Summand]:
     """Each way to see it as a factor times data."""
     outer, read, node = _origin(read, context)
     for factor, data in itertools.permutations(_operands(node, read)) if node and node.op == "mul" else ():
         inner, data, _ = _origin(data, context)
         if is_data(data):
-            yield Summand(sign * outer * inner, factor, data)
+            yield Summand(scale * outer * inner, factor, data)
 
 
 def _operands(node: Node, result: Read) -> list[Read]:
     return [Read(x, unbroadcast(result.places, x.shape)) for x in node.inputs]
 
 
-def _origin(read: Read, context: Context) -> tuple[int, Read, Node | None]:
-    """Back through what only moves or negates these elements: their sign, their array and its maker."""
-    sign = 1
+def _origin(read: Read, context: Context) -> tuple[float, Read, Node | None]:
+    """Back through what only moves or scales these elements: their scale, their array and its maker."""
+    scale = 1.0
     while node := maker_of(read.value, context):
         places: Places | None = None
         source = node.inputs[0] if node.inputs else read.value
@@ -112,13 +114,15 @@ def _origin(read: Read, context: Context) -> tuple[int, Read, Node | None]:
             source, places = _piece(node, read.places) or (source, None)
         elif node.op in RESHAPES | PARTS | {"rev"}:
             places = before(node, read.value, read.places, context.constants)
+        elif node.op in ("mul", "div") and (factor := factor_of(node, context)):
+            source, places, scale = factor[0], read.places, scale * factor[1]
         elif node.op in ("neg", CAST) or is_conversion(node):
             places = unbroadcast(read.places, source.shape)
-            sign = -sign if node.op == "neg" else sign
+            scale = -scale if node.op == "neg" else scale
         if places is None or source.dtype not in (FLOAT32, *HALF_TYPES):  # A rounding to FP8 must stay.
             break
         read = Read(source, places)
-    return sign, read, node
+    return scale, read, node
 
 
 def _piece(node: Node, places: Places) -> Read | None:

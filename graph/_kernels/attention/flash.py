@@ -116,6 +116,14 @@ def _mode(call: Call) -> str:
     return f"{mode}, after one {'FP8 ' * plan.projection.float8}matmul for its projections{rotary}"
 
 
+_FORWARD, _BACKWARD = with_projection(_forward, _backward)
 FLASH = Kernel(
-    "flash", _mode, *with_projection(_forward, _backward), _refuses, hopper.runs_here, exported=EXPORTED
+    "flash",
+    _mode,
+    _FORWARD,
+    _BACKWARD,
+    _refuses,
+    hopper.runs_here,
+    results_only=functools.partial(_FORWARD, keeps=False),
+    exported=EXPORTED,
 )

@@ -86,8 +86,8 @@ class Projection(NamedTuple):
     weights: tuple[Piece, ...]  # [inner, heads, size] for each member,
     biases: tuple[Piece | None, ...]  # and [heads, size].
     centred: tuple[int, ...]  # Which of the biases are not added, as the softmax ignores them.
-    # If the query and the key are rotated, the signs and factors that `rotary.tables_of` takes.
-    rotary: tuple[tuple[int, Piece], ...] = ()
+    # If the query and the key are rotated, the factors that `rotary.tables_of` takes, each times a constant.
+    rotary: tuple[tuple[float, Piece], ...] = ()
     float8: bool = False  # The matmul and its gradients take FP8. Only with `rotary`.
 
 

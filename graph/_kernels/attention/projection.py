@@ -33,7 +33,8 @@ def misfit(plan: Plan) -> str | None:
     if plan.projection is None:
         return None
     batch, length, inner = plan.shape(plan.projection.x.wanted)
-    if plan.projection.rotary and (inner > _LONGEST or "concatenate" in MOSAIC_LACKS):
+    is_slower = inner > _LONGEST and not plan.projection.float8
+    if plan.projection.rotary and (is_slower or "concatenate" in MOSAIC_LACKS):
         return "its rotary positions cannot join its projections"
     return (
         "its projections are too small to join" if batch * length < FEWEST_ROWS or inner % ALIGNED else None
@@ -47,11 +48,11 @@ def with_projection(forward: Function, backward: Function) -> tuple[Function, Fu
     rotary `tables`, it gives the gradients from before the rotation.
     """
 
-    def projected_forward(plan: Plan, *operands: Array) -> Any:
+    def projected_forward(plan: Plan, *operands: Array, keeps: bool = True) -> Any:
         if plan.projection is None:
             return forward(plan, *operands)
         count = plan.projection.operands
-        joint, *quantised = _joint(plan, *operands[:count])
+        joint, *quantised = _joint(plan, *operands[:count], keeps=keeps)
         return [*forward(plan, joint, *operands[count:]), *quantised, joint]
 
     def projected_backward(
@@ -123,7 +124,7 @@ def by_key_head(plan: Plan, members: Sequence[Array]) -> Array:
 
 def _tables(plan: Plan, *operands: Array) -> Array:
     assert plan.projection is not None
-    factors = (sign * _read(plan, piece, operands, FLOAT) for sign, piece in plan.projection.rotary)
+    factors = (scale * _read(plan, piece, operands, FLOAT) for scale, piece in plan.projection.rotary)
     shape = (1, *plan.shape(plan.projection.rotary[0][1].wanted)[1:])
     return rotary.tables_of([jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, shape)) for x in factors])
 
@@ -145,12 +146,12 @@ def _plain_joint(plan: Plan, *operands: Array) -> Array:
     return _by_head(plan, rotary.plainly(*_for_rotary(plan, *operands)))
 
 
-def _joint(plan: Plan, *operands: Array) -> list[Array]:
-    """With the residuals of its matmul, if that takes FP8."""
+def _joint(plan: Plan, *operands: Array, keeps: bool) -> list[Array]:
+    """With the residuals of its matmul, if that takes FP8. They are complete only if it `keeps` them."""
     assert plan.projection is not None
     (x, weight, *bias), quantised = _matrices(plan, *operands), list[Array]()
     if plan.projection.float8:
-        joint, *quantised = float8.forward(_FLOAT8, x, weight, turns=True)
+        joint, *quantised = float8.forward(_FLOAT8, x, weight, turns=keeps)
         joint = rotary.of_joint(lax.collapse(_by_head(plan, joint), 3), *_for_rotary(plan, *operands)[2:])
     elif plan.projection.rotary:
         joint = rotary.projected(*_for_rotary(plan, *operands))

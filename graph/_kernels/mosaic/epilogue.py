@@ -32,9 +32,8 @@ def _members(stack: Array, *, inner_last: bool) -> list[Factor]:
 
 
 def _tiling(inner: int, *, is_gate: bool, is_grouped: bool) -> Tiling:
-    if (
-        is_grouped
-    ):  # Each group starts a new tile, so a pair's tall ones would hold more rows that do not count.
+    # Each group starts a new tile, so a pair's tall ones would hold more rows that do not count.
+    if is_grouped:
         return GATED if is_gate else Tiling()
     if is_gate:
         return SHORT_GATED if inner <= SHORT else GATED

@@ -52,6 +52,8 @@ def pull_back(
     """
     tilings, data = _tilings(call), (call.query, call.key, call.value)
     found: dict[int, Array] = {}
+    # The later kernels take one mark of the first for a whole block of idle queries.
+    assert all(x.columns == tilings.of_query.held for x in (tilings.of_key, tilings.of_value) if x)
 
     def targets(*which: int) -> dict[int, Any]:
         """Each kernel goes on with the array that the last one began."""

@@ -9,7 +9,8 @@ delta is the sum of P * dP, which equals that of the result times its cotangent.
 The product for dP starts only once P is made. Sooner, its accumulator would take registers while the score
 function needs them, and fewer thread blocks would fit on a multiprocessor.
 
-A block of queries is idle if its cotangent is zero, as that of padding is. Both kernels skip it.
+A block of queries is idle if its cotangent is zero, as that of padding is. Where there may be padding, both
+kernels look for such blocks and skip them.
 """
 
 import functools

@@ -317,6 +317,7 @@ def _sweep(job: Job, memory: _Memory, scratch: _Scratch) -> Sweep:
     def visit(work: Callable[[Block, Any], Any], carry: Any, unless: Array | None = None) -> Any:
         middle, end = open_steps, steps
         if unless is not None:  # The first copies have started, and must land before the thread block ends.
+            assert tiling.warpgroups == 1  # Two that disagreed would wait for each other.
             pl.loop(0, jnp.where(unless, ahead, 0))(lambda slot: mg.barrier_wait(scratch.filled.at[slot]))
             middle, end = jnp.where(unless, 0, middle), jnp.where(unless, 0, end)
         carry = lax.fori_loop(jnp.int32(0), middle, functools.partial(advance, work, True), carry)
