@@ -28,14 +28,20 @@ class Float8(NamedTuple):
 
 def dot(a: Quantised, b: Quantised, dimensions: Dimensions) -> Array:
     (lhs, left), (rhs, right) = map(_summed_last, (a, b), dimensions[0])
-
-    def by(algorithm: Any, lhs: Array, rhs: Array) -> list[Array]:
-        numbers = (left, right), dimensions[1]
-        return [lax.dot_general(lhs, rhs, numbers, algorithm, preferred_element_type=jnp.bfloat16)]
+    numbers = (left, right), dimensions[1]
 
     # Naming the algorithm sends the product straight to cuBLAS, past XLA's slower kernels and their long
     # tuning. It must be of the FP8 values themselves, so the scales come after. bf16 has the range for that.
-    cublas, plain = (functools.partial(by, how) for how in (lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, None))
+    def cublas(lhs: Array, rhs: Array) -> list[Array]:
+        algorithm = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
+        return [lax.dot_general(lhs, rhs, numbers, algorithm, preferred_element_type=jnp.bfloat16)]
+
+    # Before JAX 0.12, the CPU gets a batched product wrong if it fuses that with its scale and a sum. It does
+    # not fuse through this way of rounding to bf16.
+    def plain(lhs: Array, rhs: Array) -> list[Array]:
+        wide = lax.dot_general(lhs, rhs, numbers, preferred_element_type=jnp.float32)
+        return [lax.reduce_precision(wide, exponent_bits=8, mantissa_bits=7).astype(jnp.bfloat16)]
+
     (product,) = on_cuda(cublas, plain, lhs, rhs) if default_device().has_float8 else plain(lhs, rhs)
     # Stacked, both scales take one launch.
     peaks = jnp.stack([x.peak.astype(jnp.float32) for x in (a, b)])

@@ -122,6 +122,19 @@ def test_it_composes(transform):
     assert_agrees(with_biases, weights(), transform)
 
 
+@pytest.mark.parametrize("unfused", [[], ["float8-mlp"]])
+def test_an_input_that_mapped_examples_share_gets_the_gradient_of_fp32(unfused):
+    def fn(w):
+        return with_biases(w) @ w["head"]
+
+    def of_x(f):
+        mapped = with_gradient(lambda w: jax.vmap(lambda s: f(w | {"x": s * w["x"]}))(jnp.arange(1.0, 3)))
+        return jax.jit(mapped)(weights())[1]["x"]
+
+    # It has been through two gradients in E5M2, which rounds by 5%, and four operands in E4M3.
+    assert distance(of_x(amp.autocast(fn, **OPTIONS, unfused=unfused)), of_x(fn)) < 0.12
+
+
 @pytest.mark.parametrize(
     ("layer", "w", "phrase"),
     [
