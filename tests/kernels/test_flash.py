@@ -17,6 +17,7 @@ from amp.graph import _compat
 from amp.graph._device import default_device
 from amp.graph._kernels.attention import flash
 from amp.graph._kernels.attention import learned as of_extras
+from amp.graph._kernels.attention.hopper import backward, sweep
 
 ON_HOPPER = default_device().capability == (9, 0)
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
@@ -31,6 +32,7 @@ FORMS = {
         64, 100, batch=2, score="bias", masks=("dense",), fill="added", weight="head mask"
     ),
     "empty rows": Form(200, 200, score="alibi", masks=("chunks", "right padding"), fill="argument"),
+    "full shared memory": Form(64, 130, size=256, value_size=256, masks=("dense",), weight="dropout"),
 }
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
@@ -80,6 +82,53 @@ def test_a_learned_factor_needs_no_mask(kernel_runs):
     w = (*normal(0, 3, 1, 2, 64, 16), 1 + normal(1, 1, 2, 1, 64, scale=0.1))
     got = jax.jit(with_gradient(by_flash(fn, w, dtype="float16")))(w)
     assert distance(got, in_fp32(with_gradient(fn), w)) < TOLERANCE["float16"]
+
+
+def test_more_masks_than_fit_beside_the_widest_heads(kernel_runs):
+    def attend(w, masks):
+        s = jnp.einsum("bqhd,bkhd->bhqk", w["q"], w["k"]) / 16
+        s = jnp.where(functools.reduce(jnp.logical_and, masks), s, LOWEST)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(s), w["v"])
+
+    learned, _ = Form(64, 200, size=256, value_size=256).arguments()
+    masks = [normal(i, 1, 1, 64, 200) > -1 for i in range(3)]
+    got = jax.jit(with_gradient(by_flash(attend, learned, masks)))(learned, masks)
+    assert distance(got, in_fp32(with_gradient(attend), learned, masks)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("size", "masks", "resident", "looks_for_idle_blocks"),
+    [
+        (64, 0, 3, True),
+        (64, 1, 3, False),
+        (128, 0, 2, False),
+        (256, 1, 1, True),
+        (256, 2, 1, False),
+        (256, 5, 1, True),
+    ],
+)
+def test_shared_memory_is_not_spent_at_the_cost_of_a_thread_block(
+    monkeypatch, size, masks, resident, looks_for_idle_blocks
+):
+    def attend(w, masks):
+        s = jnp.einsum("bqhd,bkhd->bhqk", w["q"], w["k"])
+        s = jnp.where(functools.reduce(jnp.logical_and, masks), s, LOWEST)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(s), w["v"])
+
+    jobs = {}
+
+    def launch(job, body):
+        jobs[job.name] = job
+        return sweep.launch(job, body)
+
+    monkeypatch.setattr(backward, "launch", launch)
+    args = (
+        Form(64, 64, size=size, value_size=size).arguments()[0],
+        [np.ones(64, bool), *np.ones((masks, 64, 64), bool)],
+    )
+    jax.jit(with_gradient(by_flash(attend, *args))).trace(*args).lower(lowering_platforms=("cuda",))
+    job = jobs["flash_query_gradient"]
+    assert (sweep.resident_blocks(job), job.reduction_bytes > 0) == (resident, looks_for_idle_blocks)
 
 
 @on_hopper

@@ -60,14 +60,15 @@ def pull_back(
         begun = [x for i, x in found.items() if isinstance(data[i], Part)]
         return {i: _like(data[i], *begun[-1:]) for i in which}
 
-    found[0], lines, *sums = query_gradient(
+    (found[0], lines, *sums), marks_idle = query_gradient(
         call, tilings.of_query, targets(0)[0], out, cotangent, statistics, drawn, exact_delta
     )
     rest = (
         [(tilings.of_key, [1]), (tilings.of_value, [2])] if tilings.of_value else [(tilings.of_key, [1, 2])]
     )
     for tiling, which in rest:
-        results = key_gradients(call, tiling, cotangent, lines, drawn, *map(targets(*which).get, (1, 2)))
+        wanted = map(targets(*which).get, (1, 2))
+        results = key_gradients(call, tiling, cotangent, lines, marks_idle, drawn, *wanted)
         found.update(zip(which, results, strict=False))
         sums += results[len(which) :]
     last = [x for i, x in found.items() if isinstance(data[i], Part)][-1:]

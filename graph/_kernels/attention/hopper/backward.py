@@ -10,7 +10,8 @@ The product for dP starts only once P is made. Sooner, its accumulator would tak
 function needs them, and fewer thread blocks would fit on a multiprocessor.
 
 A block of queries is idle if its cotangent is zero, as that of padding is. Where there may be padding, both
-kernels look for such blocks and skip them.
+kernels look for such blocks and skip them, unless the shared memory that looking takes would leave room for
+fewer thread blocks.
 """
 
 import functools
@@ -44,6 +45,7 @@ from .sweep import (
     multiply_across,
     own,
     panels,
+    resident_blocks,
 )
 from .tiles import Tile
 
@@ -60,8 +62,9 @@ def query_gradient(
     statistics: Array,
     drawn: Sequence[Array],
     exact_delta: bool,
-) -> list[Array]:
-    """The gradient, the statistics' four lines, and the gradient's sum if the plan `has_biases`.
+) -> tuple[list[Array], bool]:
+    """The gradient, the statistics' four lines, and the gradient's sum if the plan `has_biases`; and whether
+    the lines mark idle blocks.
 
     With `exact_delta`, the line of deltas is summed from P * dP.
     """
@@ -76,9 +79,11 @@ def query_gradient(
         side_results=[jax.ShapeDtypeStruct((batch, heads, 4, padded), FLOAT)],
         direct={"statistics": statistics, **_tables(call)},
         summed=plan.has_biases,
-        reduction_bytes=128 * may_have_padding(plan),
     )
     job = completed(job, call, drawn=drawn)
+    looking = job._replace(reduction_bytes=128)
+    marks_idle = may_have_padding(plan) and resident_blocks(looking) == resident_blocks(job)
+    job = looking if marks_idle else job
 
     def body(sweep: Sweep, *sums: Any) -> None:
         place, (_, of_out, out) = sweep.place, sweep.held
@@ -87,7 +92,7 @@ def query_gradient(
         peak, log_total = (load(given.at[i, mine], 0) for i in (PEAK, LOG_TOTAL))
         products = (a[...].astype(FLOAT) * b[...].astype(FLOAT) for a, b in zip(out, of_out, strict=True))
         lines = [peak, log_total, peak * LOG2_E + log_total, functools.reduce(jnp.add, products).sum(1)]
-        is_idle = _is_idle(of_out, lines[DELTA]) if may_have_padding(plan) else None
+        is_idle = _is_idle(of_out, lines[DELTA]) if marks_idle else None
 
         def step(block: Block, delta: Any, scores: Any, of_weights: Any) -> Any:
             tile, (key, value) = Tile.of(job, sweep, block), block.streamed
@@ -119,7 +124,7 @@ def query_gradient(
         sweep.store([_finished(plan, sweep, 0, sums)])
 
     shapes = [(tiling.rows, PANEL)] * panels(call.query.shape[3])
-    return launch(job, lambda sweep: accumulators(functools.partial(body, sweep), *shapes))
+    return launch(job, lambda sweep: accumulators(functools.partial(body, sweep), *shapes)), marks_idle
 
 
 def key_gradients(
@@ -127,6 +132,7 @@ def key_gradients(
     tiling: Tiling,
     cotangent: Array,
     lines: Array,
+    marks_idle: bool,
     drawn: Sequence[Array],
     *targets: Target | None,
 ) -> list[Array]:
@@ -175,7 +181,7 @@ def key_gradients(
             mg.wgmma_wait(0)
 
         def unless_idle(block: Block, _: None) -> None:
-            is_busy = block.strips["lines"][LOG_TOTAL, 0] != _IDLE if may_have_padding(plan) else True
+            is_busy = block.strips["lines"][LOG_TOTAL, 0] != _IDLE if marks_idle else True
             when(is_busy)(lambda: _with_accumulators(tiling, step, 1 + of_key)(block, None))
 
         sweep.visit(unless_idle, None)

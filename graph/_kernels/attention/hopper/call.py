@@ -10,7 +10,7 @@ from ..blocks import classify, itinerary, open_score
 from ..joint import Part
 from ..plan import Plan
 from ..residuals import WORD, drawn_masks, weight_of
-from .sweep import Block, Job, Strip
+from .sweep import Block, Job, Strip, resident_blocks
 from .tiles import is_mask, needs_exact_math, packed, stored
 
 
@@ -36,13 +36,15 @@ def completed(job: Job, call: Call, *, draws: Sequence[Term] = (), drawn: Sequen
     masks.update(zip(drawn_masks(call.plan).values(), drawn, strict=False))
     words = (job.tiling.held if job.transposed else job.tiling.columns) // WORD
     others = {name: stored(x, transposed=job.transposed) for name, x in values.items() if name not in masks}
-    return job._replace(
+    job = job._replace(
         itinerary=_itinerary(job, call) if job.itinerary is None else job.itinerary,
         strips={**job.strips, **{name: Strip(x, words, WORD) for name, x in masks.items()}},
         direct={**job.direct, **others},
         exact_math=needs_exact_math(*terms),
         interpret=call.interpret,
     )
+    # The widest heads leave room for two masks. More take the place of the ring's spare slots.
+    return job if resident_blocks(job) else job._replace(tiling=job.tiling._replace(stages=1))
 
 
 def _itinerary(job: Job, call: Call) -> Array:

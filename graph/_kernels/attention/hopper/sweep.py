@@ -9,6 +9,7 @@ multiplies while another exponentiates, starts or ends.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from ..joint import Part
 PANEL = 64
 # Enough thread blocks to fill the GPU several times.
 _WAVES = 512
+# A multiprocessor's shared memory. A thread block's buffers take whole pages, and the driver one more.
+_SHARED_BYTES, _PAGE = 228 * 1024, 1024
 # Where a result goes: into a new array, or a part of one that is new or holds other results already.
 Target = jax.ShapeDtypeStruct | Part
 
@@ -114,6 +117,17 @@ def multiply_across(accumulator: Ref, rows: Sequence[Any], columns: Sequence[Ref
     """Start the product of two operands over their features."""
     for left, right in zip(rows, columns, strict=True):
         mg.wgmma(accumulator, left, right.transpose((1, 0)))
+
+
+def resident_blocks(job: Job) -> int:
+    """How many of its thread blocks a multiprocessor's shared memory holds at once."""
+    tiling = job.tiling
+    lengths = ((job.held, tiling.held), (job.streamed, tiling.stages * tiling.columns))
+    buffers = [n * panels(x.shape[3]) * PANEL * x.dtype.itemsize for xs, n in lengths for x in xs]
+    buffers += [math.prod(x.shape) * x.dtype.itemsize for x in _scratch(job).strips]
+    pages = sum(-(-size // _PAGE) for size in (*buffers, job.reduction_bytes))
+    barriers = tiling.warpgroups + 2 * tiling.stages
+    return _SHARED_BYTES // ((pages + 1) * _PAGE + 8 * barriers)
 
 
 def launch(job: Job, body: Callable[[Sweep], None]) -> list[Array]:
