@@ -1,6 +1,7 @@
 """Our own kernels run on a Hopper GPU, and else in Mosaic's interpreter."""
 
 import functools
+import threading
 
 import jax
 import pytest
@@ -8,6 +9,9 @@ import pytest
 from amp.graph import _compat
 from amp.graph._kernels import hopper
 from amp.graph._kernels.attention import flash_call
+
+# The interpreter's memory is global, and XLA runs independent callbacks at the same time.
+INTERPRETER = threading.Lock()
 
 
 @pytest.fixture(autouse=True)
@@ -34,4 +38,10 @@ def kernel_runs(monkeypatch):
 
 def in_a_callback(native, *arrays):
     """The interpreter has effects, which a derivative rule may not."""
-    return jax.pure_callback(jax.jit(native), jax.eval_shape(native, *arrays), *arrays)
+    program = jax.jit(native)
+
+    def alone(*arrays):
+        with INTERPRETER:
+            return jax.block_until_ready(program(*arrays))
+
+    return jax.pure_callback(alone, jax.eval_shape(native, *arrays), *arrays)
