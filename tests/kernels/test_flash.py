@@ -84,16 +84,17 @@ def test_a_learned_factor_needs_no_mask(kernel_runs):
     assert distance(got, in_fp32(with_gradient(fn), w)) < TOLERANCE["float16"]
 
 
-def test_more_masks_than_fit_beside_the_widest_heads(kernel_runs):
-    def attend(w, masks):
-        s = jnp.einsum("bqhd,bkhd->bhqk", w["q"], w["k"]) / 16
-        s = jnp.where(functools.reduce(jnp.logical_and, masks), s, LOWEST)
-        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(s), w["v"])
+def under_masks(w, masks):
+    s = jnp.einsum("bqhd,bkhd->bhqk", w["q"], w["k"]) / 16
+    s = jnp.where(functools.reduce(jnp.logical_and, masks), s, LOWEST)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(s), w["v"])
 
+
+def test_more_masks_than_fit_beside_the_widest_heads(kernel_runs):
     learned, _ = Form(64, 200, size=256, value_size=256).arguments()
     masks = [normal(i, 1, 1, 64, 200) > -1 for i in range(3)]
-    got = jax.jit(with_gradient(by_flash(attend, learned, masks)))(learned, masks)
-    assert distance(got, in_fp32(with_gradient(attend), learned, masks)) < TOLERANCE["bfloat16"]
+    got = jax.jit(with_gradient(by_flash(under_masks, learned, masks)))(learned, masks)
+    assert distance(got, in_fp32(with_gradient(under_masks), learned, masks)) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.parametrize(
@@ -110,11 +111,6 @@ def test_more_masks_than_fit_beside_the_widest_heads(kernel_runs):
 def test_shared_memory_is_not_spent_at_the_cost_of_a_thread_block(
     monkeypatch, size, masks, resident, looks_for_idle_blocks
 ):
-    def attend(w, masks):
-        s = jnp.einsum("bqhd,bkhd->bhqk", w["q"], w["k"])
-        s = jnp.where(functools.reduce(jnp.logical_and, masks), s, LOWEST)
-        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(s), w["v"])
-
     jobs = {}
 
     def launch(job, body):
@@ -126,7 +122,7 @@ def test_shared_memory_is_not_spent_at_the_cost_of_a_thread_block(
         Form(64, 64, size=size, value_size=size).arguments()[0],
         [np.ones(64, bool), *np.ones((masks, 64, 64), bool)],
     )
-    jax.jit(with_gradient(by_flash(attend, *args))).trace(*args).lower(lowering_platforms=("cuda",))
+    jax.jit(with_gradient(by_flash(under_masks, *args))).trace(*args).lower(lowering_platforms=("cuda",))
     job = jobs["flash_query_gradient"]
     assert (sweep.resident_blocks(job), job.reduction_bytes > 0) == (resident, looks_for_idle_blocks)
 

@@ -28,9 +28,9 @@ def any_size(monkeypatch):
 
 
 @pytest.fixture
-def one_device(monkeypatch):
-    """On several, a single key head is not joined with its queries."""
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def four_devices(monkeypatch):
+    """As on the CPU. Whether grouped queries join their keys depends on the count."""
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
 
 
 def weights(batch=2, length=10, width=WIDTH, columns=HEADS * SIZE):
@@ -128,7 +128,7 @@ def saved(w):
 # Each function, and which of the query, key and value the kernel projects.
 FORMS = {
     **{fn.__name__: (fn, (0, 1, 2)) for fn in (apart, our_ops, from_linen, from_equinox, after_a_norm)},
-    **{fn.__name__: (fn, (0, 1, 2)) for fn in (in_a_loop, large_key_bias, capped, grouped)},
+    **{fn.__name__: (fn, (0, 1, 2)) for fn in (in_a_loop, large_key_bias, capped)},
     **{name: (cut(name), (0, 1, 2)) for name in ("split", "transposed and indexed", "by head")},
     "no biases": (lambda w: attend(*(w["x"] @ w[name] for name in "qkv")), (0, 1, 2)),
     "a constant": (lambda w: attend(w["x"] @ w["q"], w["x"] @ w["k"], w["x"] @ w["v"] + 1), (0, 1, 2)),
@@ -142,7 +142,7 @@ FORMS = {
         lambda w: attend(dense(w, "q"), dense(w, "k")[:, ::-1], dense(w, "v")),
         (0, 2),
     ),
-    **{fn.__name__: (fn, None) for fn in (also_read, saved)},
+    **{fn.__name__: (fn, None) for fn in (grouped, also_read, saved)},
 }
 
 
@@ -159,7 +159,7 @@ def error(got, wanted):
 
 @pytest.mark.parametrize("name", FORMS)
 @on_the_cpu()
-def test_the_results_are_those_of_fp32(name, one_device):
+def test_the_results_are_those_of_fp32(name, four_devices):
     fn, members = FORMS[name]
     mixed = amp.autocast(fn, device="H100", dtype="float16")
     assert projected(mixed, weights()) == members
@@ -168,9 +168,19 @@ def test_the_results_are_those_of_fp32(name, one_device):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_the_same_is_found_at_o2(name, one_device):
+def test_the_same_is_found_at_o2(name, four_devices):
     fn, members = FORMS[name]
     assert projected(amp.autocast(fn, device="H100", level="O2"), weights()) == members
+
+
+@on_the_cpu()
+def test_a_single_key_head_joins_its_queries_on_one_device(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    mixed, w = amp.autocast(grouped, device="H100", dtype="float16"), weights()
+    assert projected(mixed, w) == (0, 1, 2)
+    assert projected(amp.autocast(grouped, device="H100", level="O2"), w) == (0, 1, 2)
+    got, wanted = compiled(lambda w: (with_gradient(mixed)(w), with_gradient(grouped)(w)))(w)
+    assert error(got, wanted) < TOLERANCE["float16"]
 
 
 @on_the_cpu()
