@@ -10,20 +10,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from .._device import Device
-from .._sharding import most_devices
 from . import hopper
 from .attention.plan import arranged
 from .kernel import Call, Kernel
 from .mlp_plan import SUMS, Mlp, Part, extras_of, matrices, to_operands
 from .platforms import Exported
-from .products import ALIGNED, PRODUCTS, Epilogue, product
+from .products import ALIGNED, PRODUCTS, Epilogue, is_woven, product
 from .ragged import grouped, summed_by_group
 from .shortening import shortened
+from .stacks import can_weave, members, stacked
 from .terms import BOOL, FLOAT, INT, Term, apply, constant, pulled_back, slope
 
 _NAME = "matmul_epilogue"
@@ -90,21 +88,12 @@ def _group_sizes(mlp: Mlp, operands: Sequence[Array]) -> Array | None:
     return operands[-1].astype(INT) if mlp.ragged else None
 
 
-def _stacked(weights: Sequence[Array], *, transposed: bool) -> Array:
-    """It is stored, or XLA would stack them again for each matmul that reads it."""
-    axis, shape = int(not transposed), weights[0].shape
-    if most_devices(jax.typeof(weights[0])) > 1:
-        stack = lax.optimization_barrier(jnp.stack(weights, axis))
-    else:  # This is nearly twice as fast, but would move columns that are split among devices.
-        stack = lax.optimization_barrier(jnp.concatenate(weights, axis))
-    return jnp.reshape(stack, (*shape[:axis], 2, *shape[axis:]))
-
-
 def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     x, second, *weights = matrices(mlp, operands)
     epilogue, sizes = _forward_epilogue(mlp, keeps=keeps), _group_sizes(mlp, operands)
     values = _values(epilogue, extras_of(mlp, operands))
-    stack = [_stacked(weights, transposed=mlp.transposed[0])] if keeps and mlp.stacks else []
+    axis = 1 - mlp.transposed[0]
+    stack = [stacked(weights, axis, woven=can_weave(weights[0], axis))] if keeps and mlp.stacks else []
     hidden, *kept = product(x, stack or weights, epilogue, values, transposed=mlp.transposed[0], sizes=sizes)
     result = _times(hidden, second, sizes, transposed=mlp.transposed[1], wide=mlp.wide)
     return [arranged(result, *mlp.result, mlp.sizes), *([hidden, *kept, *stack] if keeps else [])]
@@ -128,7 +117,8 @@ def _backward(
     by_row = [name for name in learned if math.prod(extras[name].shape[:-1]) > 1]
     others = [name for name in learned if name not in by_row]
     of = functools.partial(_extra_gradient, mlp)
-    epilogue = Epilogue((*_sum_gradients(mlp), *map(of, by_row)), tuple(map(of, others)), stacks=mlp.stacks)
+    stored, weaves = (*_sum_gradients(mlp), *map(of, by_row)), stack is not None and is_woven([stack])
+    epilogue = Epilogue(stored, tuple(map(of, others)), stacks=mlp.stacks, weaves=weaves)
     values = _values(epilogue, extras | dict(zip(SUMS, kept or [hidden], strict=False)))
     found = product(cotangent, [second], epilogue, values, transposed=not mlp.transposed[1], sizes=sizes)
 
@@ -148,14 +138,14 @@ def _backward(
 def _through_stack(
     mlp: Mlp, wanted: Sequence[bool], x: Array, stack: Array, of_sums: Array
 ) -> list[tuple[Part, Array]]:
-    """The gradients of the input and of both weights, from that of the sums [*rows, 2, columns]."""
+    """The gradients of the input and of both weights, from that of the sums, which is stacked as they are."""
     rows, transposed = tuple(range(x.ndim - 1)), mlp.transposed[0]
     dot = functools.partial(lax.dot_general, preferred_element_type=x.dtype)
-    summed = (len(rows), len(rows) + 1), (0, 1) if transposed else (1, 2)
+    summed = tuple(range(len(rows), of_sums.ndim)), tuple(range(1 - transposed, stack.ndim - transposed))
     found = [(mlp.inputs[0], dot(of_sums, stack, (summed, ((), ()))))]
     if any(wanted[part.position] for part in mlp.weights):
         of_stack = dot(*((of_sums, x) if transposed else (x, of_sums)), ((rows, rows), ((), ())))
-        found += zip(mlp.weights, jnp.unstack(of_stack, axis=1 - transposed), strict=True)
+        found += zip(mlp.weights, members(of_stack, 1 - transposed, woven=is_woven([stack])), strict=True)
     return found
 
 

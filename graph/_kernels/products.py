@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from .hopper import on_hopper
 from .split import Axes
+from .stacks import members, stacked
 from .terms import FLOAT, Term, evaluate, variable
 from .wide import wide_product
 
@@ -29,14 +30,19 @@ class Epilogue(NamedTuple):
     stored: tuple[Term, ...] = PRODUCTS[:1]  # Each is a result, in the operands' dtype.
     summed: tuple[Term, ...] = ()  # Each is a result too, summed over the rows in fp32.
     wide: bool = False  # The stored results are fp32. Only for terms of the products alone, and no sums.
-    stacks: bool = False  # The first two stored results are one, [*rows, 2, columns].
+    stacks: bool = False  # The first two stored results are one: see `stacks.py`.
+    weaves: bool = False  # And that stack is woven.
 
     def dtype(self, lhs: Array) -> Any:
         return FLOAT if self.wide else lhs.dtype
 
 
 def is_stack(weights: Sequence[Array], sizes: Array | None) -> bool:
-    return sizes is None and weights[0].ndim == 3
+    return sizes is None and weights[0].ndim > 2
+
+
+def is_woven(weights: Sequence[Array]) -> bool:
+    return weights[0].ndim == 4
 
 
 def product(
@@ -52,7 +58,7 @@ def product(
 
     Args:
         weights: [inner, columns], or [columns, inner] if `transposed`. With `sizes`, the groups come first.
-            Without, two may be given as one stack, with an axis of 2 before the columns.
+            Without, two may be given as one stack, plain or woven.
         values: Of the epilogue's other variables. Each has the results' rank, and is a number, a vector
             along the columns, a vector along all the rows, or whole. A whole one is half or boolean.
         sizes: How many rows each group has. The products of the rows that are left over are zero.
@@ -86,12 +92,13 @@ def _called(
         return epilogue.product(*arguments)
 
     rows = _rows(lhs, sizes)
-    result = (*rows, "columns")
-    weight = (*[None] * (weights[0].ndim - 2), *(("columns", None) if transposed else (None, "columns")))
+    columns = None if epilogue.weaves or is_woven(weights) else "columns"
+    result = (*rows, columns)
+    weight = (*[None] * (weights[0].ndim - 2), *((columns, None) if transposed else (None, columns)))
     read = [tuple(a if n > 1 else None for a, n in zip(result, x.shape, strict=True)) for x in values]
     operands = [(*rows, None), *[weight] * count, *read, *[(None,)] * len(grouped)]
-    results: list[Axes] = [result] * len(epilogue.stored) + [("columns",)] * len(epilogue.summed)
-    results[:2] = [(*rows, None, "columns")] if epilogue.stacks else results[:2]
+    results: list[Axes] = [result] * len(epilogue.stored) + [(columns,)] * len(epilogue.summed)
+    results[:2] = [(*rows, None, columns)] if epilogue.stacks else results[:2]
     run = on_hopper(unpacked(native), unpacked(_product), operands, results)
     return run(lhs, *weights, *values, *grouped)
 
@@ -109,7 +116,8 @@ def _product(
     sizes: Array | None = None,
 ) -> list[Array]:
     dot, groups = (jnp.matmul, ()) if sizes is None else (lax.ragged_dot, (sizes,))
-    weights = jnp.unstack(weights[0], axis=1 - transposed) if is_stack(weights, sizes) else weights
+    if is_stack(weights, sizes):
+        weights = members(weights[0], 1 - transposed, woven=is_woven(weights))
     products = [wide_product(dot, lhs, x.mT if transposed else x, *groups) for x in weights]
     known = {name: x.astype(name.dtype) for name, x in values.items()} | dict(
         zip(PRODUCTS, products, strict=False)
@@ -119,7 +127,7 @@ def _product(
         return jnp.broadcast_to(evaluate(term, known), products[0].shape)
 
     stored = [whole(term).astype(epilogue.dtype(lhs)) for term in epilogue.stored]
-    stored[:2] = [jnp.stack(stored[:2], -2)] if epilogue.stacks else stored[:2]
+    stored[:2] = [stacked(stored[:2], lhs.ndim - 1, woven=epilogue.weaves)] if epilogue.stacks else stored[:2]
     return stored + [whole(term).sum(range(lhs.ndim - 1)) for term in epilogue.summed]
 
 

@@ -33,7 +33,7 @@ import amp
 from amp._passes import rewrite
 from amp._passes.fusions import mlp as matcher
 from amp.graph import ops
-from amp.graph._kernels import hopper, mlp
+from amp.graph._kernels import hopper, mlp, stacks
 from amp.graph._kernels.shortening import shortened
 from amp.graph._kernels.terms import evaluate, slope
 from amp.lists import Policy
@@ -274,6 +274,43 @@ def test_a_gate_with_a_long_inner_axis_has_other_tiles(kernel_runs, monkeypatch)
 
     monkeypatch.setattr(epilogue, "SHORT", 0)
     assert_agrees(*of_sizes(66, 32, 136)["gate"])
+
+
+def gate_with_a_share(w):
+    return (jax.nn.silu(w["x"] @ w["gate"] + w["bias"]) * (w["x"] @ w["up"]) * w["share"]) @ w["down"]
+
+
+def woven_form(name):
+    """Three runs of columns, so that the last tile overhangs."""
+    if name == "a third result":
+        return case(gate_with_a_share, (1, 66), width=24, hidden=192, share=(66, 1))
+    return of_sizes(66, 24, 192)[name]
+
+
+@pytest.mark.parametrize(("devices", "hidden", "woven"), [(1, 192, True), (1, 200, False), (2, 192, False)])
+def test_a_gate_is_woven_on_one_device_if_its_runs_are_whole(monkeypatch, devices, hidden, woven):
+    monkeypatch.setattr(stacks, "most_devices", lambda _: devices)
+    fn, w = of_sizes(66, 24, hidden)["gate"]
+    traced = jax.jit(with_gradient(amp.autocast(fn, device="H100"))).trace(w)
+    assert ("24x3x2x64xbf16" in traced.lower(lowering_platforms=("cuda",)).as_text()) == woven
+
+
+@pytest.mark.parametrize("name", ["gate", "joint", "a third result"])
+def test_a_woven_gate_agrees_off_the_gpu_and_under_vmap(monkeypatch, name):
+    monkeypatch.setattr(stacks, "most_devices", lambda _: 1)
+    fn, w = woven_form(name)
+    assert_agrees(fn, w)
+    both = jax.tree.map(lambda x: np.stack([x, -x]), w)
+    assert_agrees(fn, w, transform=lambda f: lambda _: jax.vmap(with_gradient(f))(both))
+
+
+@pytest.mark.parametrize(("name", "short"), [("gate", 0), ("joint", 64), ("a third result", 64)])
+def test_the_kernels_of_a_woven_gate_agree_with_fp32(kernel_runs, monkeypatch, name, short):
+    from amp.graph._kernels.mosaic import epilogue
+
+    monkeypatch.setattr(epilogue, "SHORT", short)
+    monkeypatch.setattr(stacks, "most_devices", lambda _: 1)
+    assert_agrees(*woven_form(name))
 
 
 @on_hopper

@@ -125,6 +125,7 @@ def _finish(block: Block, turn: _Turn, warpgroup: Array, epilogue: Callable[[Til
         block.loaded,
         memory.whole,
         [ref.at[span.group] if ref.ndim == 3 else ref for ref in memory.results],
+        job.weaves,
         job.staged,
         row,
         column,
@@ -160,7 +161,8 @@ def _finish(block: Block, turn: _Turn, warpgroup: Array, epilogue: Callable[[Til
     if block.loop:
         ring.wait_for_turn(block.loop, warpgroup, turn.number == 0)
         products = ring.multiply(block.loop, span, warpgroup, turn.before, turn.is_last, trimmed=job.trimmed)
-    epilogue(Tile(row, column, span.end, products, width, read_lines, memory.direct, marks, write_line, emit))
+    read = read_lines, memory.direct, marks
+    epilogue(Tile(row, column, span.end, products, tiling.woven, width, *read, write_line, emit))
 
 
 def _read(ref: Ref, corner: tuple[Array, Array], starts: Sequence[range]) -> Callable[[Piece], Array]:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
-from jax import Array
+from jax import Array, lax
 
-from ..products import PRODUCTS, Epilogue, is_stack
+from ..products import PRODUCTS, Epilogue, is_stack, is_woven
+from ..stacks import RUN
 from ..terms import Term
 from .gemm import launch
 from .job import SHAPE, Job, Tile
@@ -50,22 +51,26 @@ def product(
     tiling: Tiling | None = None,
 ) -> list[Array]:
     *leading, inner = lhs.shape
-    rows, columns = math.prod(leading), weights[0].shape[-1 - transposed]
-    if is_stack(weights, sizes):
+    rows, columns, woven = math.prod(leading), weights[0].shape[-1 - transposed], is_woven(weights)
+    if woven:
+        both = lax.collapse(weights[0], 1 - transposed, 4 - transposed)
+        factors, columns = [right_factor(both, inner_last=transposed)], both.shape[1 - transposed] // 2
+    elif is_stack(weights, sizes):
         factors = _members(weights[0], inner_last=transposed)
     else:
         factors = [right_factor(x, inner_last=transposed) for x in weights]
-    tiling = tiling or _tiling(inner, is_gate=len(factors) > 1, is_grouped=sizes is not None)
+    tiling = tiling or _tiling(inner, is_gate=woven or len(factors) > 1, is_grouped=sizes is not None)
     staged = [*epilogue.stored, *(term for term in epilogue.summed if term not in epilogue.stored)]
     job = Job(
         "matmul" if sizes is None else "grouped_matmul",
-        tiling,
+        tiling._replace(woven=woven),
         of_rows(tiling, rows, inner) if sizes is None else of_grouped_rows(tiling, rows, inner, sizes),
         [jax.ShapeDtypeStruct((rows, columns), epilogue.dtype(lhs))] * max(1, len(epilogue.stored)),
         [Factor(lhs.reshape(rows, inner), inner_first=False), *factors],
         {name: x.reshape(-1, x.shape[-1]) for name, x in values.items()},
         summed=[staged.index(term) for term in epilogue.summed],
         stacks=epilogue.stacks,
+        weaves=epilogue.weaves,
         clipped=sizes is not None,
         exact_math=needs_exact_math(*staged),
     )
@@ -83,6 +88,8 @@ def product(
         tile.emit(compute)
 
     made = launch(job, finish)
+    if epilogue.weaves:
+        made[0] = made[0].reshape(rows, -1, 2, RUN)
     stored = [x.reshape(*leading, *x.shape[1:]) for x in made[: len(epilogue.stored) - epilogue.stacks]]
     return stored + made[len(job.results) - epilogue.stacks :]
 

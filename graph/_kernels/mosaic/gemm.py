@@ -44,6 +44,7 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
     }
     small = {name: _small(x, name, room) for name, x in job.values.items() if name not in whole}
     across, spans = room[1] // tiling.columns, len(job.spans.table)
+    stack = job.results[0].update(shape=(rows, 2 * columns) if job.weaves else (rows, 2, columns))
     memory = Memory(
         job.spans,
         [factor.array for factor in job.factors],
@@ -52,7 +53,7 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
         [padded(x, (across, room[0])) for x in job.read_lines],
         list(job.direct),
         None if job.marks is None else padded(job.marks, (across, -(-room[0] // PANEL))),
-        [job.results[0].update(shape=(rows, 2, columns)), *job.results[2:]] if job.stacks else [*job.results],
+        [stack, *job.results[2:]] if job.stacks else [*job.results],
         [jax.ShapeDtypeStruct((spans * tiling.height // PANEL, room[1]), FLOAT) for _ in job.summed],
         [jax.ShapeDtypeStruct((across, room[0]), line) for line in job.lines],
     )
@@ -96,7 +97,8 @@ def _call(
         given, made = jax.tree.unflatten(structure, refs[: len(inputs)]), iter(refs[len(inputs) :])
         results = [] if reused is None else [given[3][reused]]
         results += [next(made) for _ in memory.results[len(results) :]]
-        results[:1] = [results[0].at[:, i] for i in (0, 1)] if job.stacks else results[:1]
+        if job.stacks:
+            results[:1] = [results[0] if job.weaves else results[0].at[:, i] for i in (0, 1)]
         own = Memory._make([*given, results, [next(made) for _ in memory.sums], list(made)])
         loop = None
         if multiplies:

@@ -35,6 +35,7 @@ class Job(NamedTuple):
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
     stacks: bool = False  # The first two results leave as one, [rows, 2, columns].
+    weaves: bool = False  # And that one is [rows, 2 * columns], a panel of each in turn.
     clipped: bool = False  # A span's rows may end within a tile, and the rest belongs to another.
     trimmed: bool = False  # See `ring.multiply`.
     exact_math: bool = False
@@ -55,6 +56,7 @@ class Tile(NamedTuple):
     column: Array
     end: Array  # The first row that does not count.
     products: list[list[Array]]  # For each weight, every 64 rows.
+    woven: bool  # There is one, of two weights. See `Tiling`.
     width: int  # Of a piece.
     read_lines: list[list[Array]]  # For each operand, a vector for every 64 rows.
     direct: list[Any]
@@ -66,6 +68,9 @@ class Tile(NamedTuple):
 
     def pieces_of_products(self, piece: Piece) -> list[Array]:
         row, column = piece
+        if self.woven:
+            both = self.products[0][row // PANEL]
+            return [both[:, start : start + PANEL] for start in (2 * column, 2 * column + PANEL)]
         return [x[row // PANEL][:, column : column + self.width] for x in self.products]
 
     def only_counted(self, piece: Piece, x: Array) -> Array:

@@ -36,7 +36,7 @@ class Ring(NamedTuple):
 
 
 def slot_bytes(tiling: Tiling, weights: int) -> int:
-    return 2 * PANEL * (tiling.rows * (1 + tiling.together) + tiling.columns * weights)
+    return 2 * PANEL * (tiling.rows * (1 + tiling.together) + tiling.read_columns * weights)
 
 
 def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor]) -> Ring:
@@ -54,7 +54,7 @@ def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor]
         emptied = mg.Barrier(num_arrivals=readers, num_barriers=slots)
     else:
         emptied = mg.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=readers, num_barriers=slots)
-    rights = [buffers(factor, slots, tiling.columns) for factor in right]
+    rights = [buffers(factor, slots, tiling.read_columns) for factor in right]
     turns = mg.Barrier(num_barriers=2) if tiling.is_ordered else ()
     return Ring(buffers(left, slots * readers, tiling.rows), rights, filled, emptied, turns)
 
@@ -100,8 +100,9 @@ def fill(loop: Loop, span: Span, row: Array, column: Array, turn: Array, before:
         for i in range(readers):
             rows = pl.ds(row + i * tiling.rows, tiling.rows)
             copy(loop.left, loop.ring.left, slot * readers + i, rows, False)
+        columns = pl.ds(2 * column if tiling.woven else column, tiling.read_columns)
         for factor, buffers in zip(loop.right, loop.ring.right, strict=True):
-            copy(factor, buffers, slot, pl.ds(column, tiling.columns), tiling.paired)
+            copy(factor, buffers, slot, columns, tiling.paired)
 
 
 def wait_until_empty(loop: Loop, filled: Array) -> None:
@@ -166,7 +167,7 @@ def multiply(
             when(steps == 0)(end_turn)
         return [accumulator[...] for accumulator in (first, *others)]
 
-    types = [mg.ACC((PANEL, tiling.columns), FLOAT)] * (len(loop.right) * len(panels))
+    types = [mg.ACC((PANEL, tiling.read_columns), FLOAT)] * (len(loop.right) * len(panels))
     products: list[Array] = pl.run_scoped(accumulate, *types)
     return [products[i : i + len(panels)] for i in range(0, len(products), len(panels))]
 

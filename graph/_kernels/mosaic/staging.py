@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     loaded: Ref  # A barrier for each buffer.
     operands: Sequence[Ref]  # [rows, columns] in global memory, as are the results.
     results: Sequence[Ref]
+    weaves: bool  # The first two results are one array, in which their panels take turns.
     staged: int  # How many panels each piece gives. The results come first.
     row: Array
     column: Array
@@ -69,8 +70,8 @@ def emit(
         for buffer, panel in zip(buffers, panels, strict=False):
             buffer[...] = panel
         mg.commit_smem()
-        for member, result in enumerate(stage.results):
-            _store(stage, view(stage.buffers, stage.slot(number, member), tiled=False), result, piece)
+        for member in range(len(stage.results)):
+            _store(stage, view(stage.buffers, stage.slot(number, member), tiled=False), member, piece)
         read_back(piece, buffers)
         if stage.operands and number + stage.depth < len(stage.pieces):
             _hand_over()
@@ -103,8 +104,9 @@ def _load(stage: Stage, number: int) -> None:
         )
 
 
-def _store(stage: Stage, panel: Ref, result: Ref, piece: Piece) -> None:
-    row, columns = stage.row + piece[0], pl.ds(stage.column + piece[1], panel.shape[1])
+def _store(stage: Stage, panel: Ref, member: int, piece: Piece) -> None:
+    result, row, column = stage.results[member], stage.row + piece[0], stage.column + piece[1]
+    columns = pl.ds(2 * column + member * PANEL if stage.weaves and member < 2 else column, panel.shape[1])
 
     def copy(start: Array | int, rows: int) -> None:
         mg.copy_smem_to_gmem(panel.at[pl.ds(start, rows)], result.at[pl.ds(row + start, rows), columns])

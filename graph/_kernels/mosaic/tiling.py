@@ -22,6 +22,12 @@ class Tiling(NamedTuple):
     paired: bool = False
     buffers: int = 4  # For each warpgroup, the panels of shared memory through which its results leave.
     band: int = 2048  # So many rows go through all the columns together, and stay in the cache meanwhile.
+    woven: bool = False  # The right operand holds two weights, a panel of each in turn.
+
+    @property
+    def read_columns(self) -> int:
+        """Of a right operand, for each tile."""
+        return self.columns * (1 + self.woven)
 
     @property
     def height(self) -> int:

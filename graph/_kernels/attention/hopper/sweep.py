@@ -25,7 +25,7 @@ from ..joint import Part
 # Operands are cut into panels of this many features: the 128 bytes that the matrix units read as one row.
 PANEL = 64
 # Enough thread blocks to fill the GPU several times.
-_WAVES = 512
+_WAVES = 1024
 # A multiprocessor's shared memory. A thread block's buffers take whole pages, and the driver one more.
 _SHARED_BYTES, _PAGE = 228 * 1024, 1024
 # Where a result goes: into a new array, or a part of one that is new or holds other results already.
