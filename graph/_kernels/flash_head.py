@@ -6,6 +6,7 @@ It keeps one half copy of the products, and the backward pass writes their gradi
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,7 +40,9 @@ def _forward(head: Head, *operands: Array) -> list[Array]:
     x = jnp.moveaxis(operands[1 - side], contracted[1 - side][0], -1)
     x = read(x, head.rows, x.shape[-1:])
     classes = head.logits.classes
-    columns = classes + -classes % (_MULTIPLE if classes % ALIGNED else 1)
+    # Without whole runs, our matmuls pad a copy of the logits. But a padded table cannot be split by class.
+    may_be_split = classes % ALIGNED == 0 and most_devices(jax.typeof(operands[side])) > 1
+    columns = classes if may_be_split else classes + -classes % _MULTIPLE
     weight = jnp.moveaxis(operands[side], contracted[side][0], -1)[:classes]
     weight = jnp.pad(weight, ((0, columns - classes), (0, 0)))
 

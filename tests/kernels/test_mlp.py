@@ -290,14 +290,16 @@ def woven_form(name):
 @pytest.mark.parametrize(("devices", "hidden", "woven"), [(1, 192, True), (1, 200, False), (2, 192, False)])
 def test_a_gate_is_woven_on_one_device_if_its_runs_are_whole(monkeypatch, devices, hidden, woven):
     monkeypatch.setattr(stacks, "most_devices", lambda _: devices)
+    jax.clear_caches()
     fn, w = of_sizes(66, 24, hidden)["gate"]
     traced = jax.jit(with_gradient(amp.autocast(fn, device="H100"))).trace(w)
     assert ("24x3x2x64xbf16" in traced.lower(lowering_platforms=("cuda",)).as_text()) == woven
 
 
 @pytest.mark.parametrize("name", ["gate", "joint", "a third result"])
-def test_a_woven_gate_agrees_off_the_gpu_and_under_vmap(monkeypatch, name):
+def test_a_woven_gate_agrees_alone_and_under_vmap(monkeypatch, name):
     monkeypatch.setattr(stacks, "most_devices", lambda _: 1)
+    jax.clear_caches()
     fn, w = woven_form(name)
     assert_agrees(fn, w)
     both = jax.tree.map(lambda x: np.stack([x, -x]), w)

@@ -2,8 +2,8 @@
 
 Forward, the matmul's epilogue takes each tile's statistics from the fp32 accumulators, and XLA merges those.
 The products are stored less their offsets: first come those of the even runs, and then the odd ones.
-Backward, one pass writes the gradient over them, and two matmuls read it. `exponentials.py` saves that pass
-where it can.
+Backward, one pass writes the gradient over them, and two matmuls read it. `exponentials.py` and
+`by_run.py` save that pass where they can.
 """
 
 import functools
@@ -17,10 +17,11 @@ from jax import Array
 from ..logits import RUN, Logits
 from ..products import PRODUCTS
 from ..terms import FLOAT, INT, Term, pulled_back, variable
-from . import exponentials
-from .epilogue import as_it_is, inner_first, right_factor
+from . import by_run, exponentials
+from .epilogue import right_factor
 from .exponentials import REFERENCE
 from .gemm import launch
+from .head_matmuls import of_operands
 from .job import SHAPE, Job, Tile
 from .registers import (
     PANEL,
@@ -162,9 +163,10 @@ def _take_statistics(logits: Logits, job: Job, skips: bool, tile: Tile) -> None:
                 tile.write_line(number, piece[0], line)
         else:
             earlier.append(found)
-        if has_offsets:
+        if not has_offsets:
+            weights *= exp(spread(peak, 0, SHAPE) - known[REFERENCE])
+        elif not by_run.suit(logits, job.factors[0].array, job.shape[1]):
             return [product - spread(offset, 0, SHAPE)]
-        weights *= exp(spread(peak, 0, SHAPE) - known[REFERENCE])
         return [tile.only_counted(piece, weights) if skips else weights]
 
     tile.emit(compute)
@@ -201,23 +203,18 @@ def backward(
         row_factors, rest = exponentials.gradient(
             logits, x, weight, labels, count, peak, log_total, stored, offsets, of_log_sum, of_picked
         )
-        of_rest, of_the_weight = _of_operands(logits, rest, (x * row_factors).astype(x.dtype), weight, count)
+        of_rest, of_the_weight = of_operands(logits, rest, (x * row_factors).astype(x.dtype), weight, count)
         return [(of_rest * row_factors).astype(x.dtype), of_the_weight]
+    if by_run.suit(logits, x, stored.shape[1]):
+        scales, rest = by_run.gradient(
+            logits, labels, count, peak, log_total, stored, offsets, of_log_sum, of_picked
+        )
+        return of_operands(logits, rest, x, weight, count, scales)
     by_row = {_PEAK: peak, _LOG_TOTAL: log_total, _OF_LOG_SUM: of_log_sum, _OF_PICKED: of_picked}
     by_row |= {_OF_TOTAL: of_total} if logits.total else {}
     known = {**values, **{name: v[:, None] for name, v in by_row.items()}}
     gradient, *of_values = gradient_in_place(logits, stored, offsets, known, labels, count, wanted)
-    return [*_of_operands(logits, gradient, x, weight, count), *of_values]
-
-
-def _of_operands(
-    logits: Logits, gradient: Array, x: Array, weight: Array, count: Array | None
-) -> list[Array]:
-    if count is None:
-        matrix = weight if logits.transposed else weight.T
-        return [gradient @ matrix, gradient.T @ x if logits.transposed else x.T @ gradient]
-    factors = (gradient, x) if logits.transposed else (x, gradient)
-    return [of_x(logits, gradient, weight, count), of_weight(*factors, count)]
+    return [*of_operands(logits, gradient, x, weight, count), *of_values]
 
 
 def gradient_in_place(
@@ -283,29 +280,3 @@ def gradient_in_place(
         totals = jnp.where(jnp.arange(rows) < (rows if count is None else count), lines.sum(0), 0)[:, None]
         found[name] = totals if len(values[name]) > 1 else totals.sum(keepdims=True)
     return [gradient, *(found[name] for name in wanted)]
-
-
-def of_x(logits: Logits, gradient: Array, weight: Array, count: Array, tiling: Tiling = LARGE) -> Array:
-    """The rows after `count` are zero."""
-    (rows, columns), inner = gradient.shape, weight.shape[logits.transposed]
-    job = Job(
-        "head_to_x",
-        tiling,
-        of_rows(tiling, rows, columns, count),
-        [jax.ShapeDtypeStruct((rows, inner), gradient.dtype)],
-        [Factor(gradient, inner_first=False), right_factor(weight, inner_last=not logits.transposed)],
-    )
-    return jnp.where(jnp.arange(rows)[:, None] < count, launch(job, as_it_is)[0], 0)
-
-
-def of_weight(lhs: Array, rhs: Array, count: Array, tiling: Tiling = LARGE) -> Array:
-    """`lhs.T @ rhs` over the first `count` rows, and on to the end of their panel."""
-    shape = (lhs.shape[1], rhs.shape[1])
-    job = Job(
-        "head_to_weight",
-        tiling,
-        of_rows(tiling, shape[0], count),
-        [jax.ShapeDtypeStruct(shape, lhs.dtype)],
-        [inner_first(lhs), inner_first(rhs)],
-    )
-    return launch(job, as_it_is)[0]

@@ -90,6 +90,14 @@ def of_rows(
     return _spans(-(-covered // tiling.height), np.arange(0, rows, tiling.height), end, 0, 0, inner)
 
 
+def of_shared_rows(tiling: Tiling, rows: int, inner: int, count: Array | None, shares: int) -> Spans:
+    """As `of_rows`, with the inner axis cut into shares. Each is a group, and has a result of its own."""
+    end, length = rows if count is None else count, -(-inner // (PANEL * shares)) * PANEL
+    row, share = np.arange(0, rows, tiling.height)[:, None], np.arange(shares)
+    first, last = share * length, np.minimum((share + 1) * length, inner)
+    return _spans(-(-end // tiling.height) * shares, row, end, share, first, last)
+
+
 def _running_sums(x: Array) -> Array:
     """XLA fuses this with its neighbours, while `cumsum` takes a kernel of 10 microseconds."""
     return jnp.where(jnp.tri(len(x), dtype=bool), x, 0).sum(1, dtype=x.dtype)

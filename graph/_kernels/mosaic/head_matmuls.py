@@ -1,0 +1,77 @@
+"""The two matmuls of a head's backward pass. They are ours if they skip rows or scale what they read."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .. import hopper
+from ..logits import Logits
+from ..terms import FLOAT
+from .epilogue import as_it_is, inner_first, right_factor
+from .gemm import launch
+from .job import Job
+from .ring import Factor
+from .tiling import LARGE, of_rows, of_shared_rows
+
+_MOST_SHARES = 16
+# In the time that the GPU writes and reads one tile of fp32, each thread block could sum so many classes.
+_CLASSES_A_PARTIAL_SUM = 16
+
+
+def of_operands(
+    logits: Logits, gradient: Array, x: Array, weight: Array, count: Array | None, scales: Array | None = None
+) -> list[Array]:
+    """The gradients of `x` and of the weight, from that of the first `count` rows of their product."""
+    if count is None and scales is None:
+        matrix = weight if logits.transposed else weight.T
+        return [gradient @ matrix, gradient.T @ x if logits.transposed else x.T @ gradient]
+    if logits.transposed:
+        of_weight = _summed_over_rows(gradient, x, count, scales)
+    elif scales is None:
+        of_weight = _summed_over_rows(x, gradient, count, None)
+    else:  # Only the left factor can be scaled.
+        of_weight = _summed_over_rows(gradient, x, count, scales).T
+    return [_of_x(logits, gradient, weight, count, scales), of_weight]
+
+
+def shares_of_classes(rows: int, inner: int, classes: int) -> int:
+    """A small batch has too few tiles to fill the GPU, so several thread blocks share the sum of each."""
+    tiles, at_once = -(-rows // LARGE.height) * -(-inner // LARGE.columns), hopper.multiprocessors() // 2
+
+    def time(shares: int) -> float:
+        waves, partial_sums = -(-tiles * shares // at_once), tiles * shares if shares > 1 else 0
+        return waves * classes / shares + partial_sums * _CLASSES_A_PARTIAL_SUM
+
+    return min(range(1, _MOST_SHARES + 1), key=time)
+
+
+def _of_x(logits: Logits, gradient: Array, weight: Array, count: Array | None, scales: Array | None) -> Array:
+    """The rows after `count` are zero."""
+    (rows, columns), inner = gradient.shape, weight.shape[logits.transposed]
+    shares = shares_of_classes(rows, inner, columns)
+    shape, dtype = ((shares, rows, inner), FLOAT) if shares > 1 else ((rows, inner), gradient.dtype)
+    job = Job(
+        "head_to_x",
+        LARGE,
+        of_shared_rows(LARGE, rows, columns, count, shares),
+        [jax.ShapeDtypeStruct(shape, dtype)],
+        [Factor(gradient, inner_first=False), right_factor(weight, inner_last=not logits.transposed)],
+        scales=scales,
+    )
+    (of_x,) = launch(job, as_it_is)
+    of_x = of_x.sum(0).astype(gradient.dtype) if shares > 1 else of_x
+    return of_x if count is None else jnp.where(jnp.arange(rows)[:, None] < count, of_x, 0)
+
+
+def _summed_over_rows(lhs: Array, rhs: Array, count: Array | None, scales: Array | None) -> Array:
+    """`lhs.T @ rhs` over the first `count` rows, and on to the end of their panel."""
+    shape = (lhs.shape[1], rhs.shape[1])
+    job = Job(
+        "head_to_weight",
+        LARGE,
+        of_rows(LARGE, shape[0], len(lhs) if count is None else count),
+        [jax.ShapeDtypeStruct(shape, lhs.dtype)],
+        [inner_first(lhs), inner_first(rhs)],
+        scales=scales,
+    )
+    return launch(job, as_it_is)[0]
