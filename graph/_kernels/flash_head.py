@@ -1,6 +1,6 @@
 """The record of the Hopper kernel for a head, whose matmul takes each row's statistics from its accumulators.
 
-It keeps one half copy of the products, and the backward pass writes their gradient over that.
+It keeps one half copy of the products, or of their exponentials, and the backward pass makes no other.
 """
 
 import math
@@ -40,9 +40,9 @@ def _forward(head: Head, *operands: Array) -> list[Array]:
     x = jnp.moveaxis(operands[1 - side], contracted[1 - side][0], -1)
     x = read(x, head.rows, x.shape[-1:])
     classes = head.logits.classes
-    # Without whole runs, our matmuls pad a copy of the logits. But a padded table cannot be split by class.
-    may_be_split = classes % ALIGNED == 0 and most_devices(jax.typeof(operands[side])) > 1
-    columns = classes if may_be_split else classes + -classes % _MULTIPLE
+    # The matmuls that skip rows would pad a copy of the logits. But a padded table cannot be split by class.
+    saves_a_copy = bool(head.counted.variables) and most_devices(jax.typeof(operands[side])) == 1
+    columns = classes + -classes % (_MULTIPLE if classes % ALIGNED or saves_a_copy else 1)
     weight = jnp.moveaxis(operands[side], contracted[side][0], -1)[:classes]
     weight = jnp.pad(weight, ((0, columns - classes), (0, 0)))
 

@@ -18,7 +18,7 @@ from sharded import collectives, mesh_of, on_the_cpu
 
 import amp
 from amp.graph import ops
-from amp.graph._kernels import flash_head_plain, hopper
+from amp.graph._kernels import flash_head, flash_head_plain, hopper
 from amp.graph._kernels.mosaic import head as mosaic_head
 
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
@@ -328,6 +328,14 @@ def test_it_lowers_for_cuda(name, calls, any_size):
     traced = jax.jit(with_gradient(autocast(fn, device="H100"))).trace(*args)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == calls
+
+
+def test_a_head_that_skips_rows_pads_its_table_and_not_its_logits(any_size, monkeypatch):
+    monkeypatch.setattr(flash_head, "most_devices", lambda _: 1)
+    fn, *args = language_model((5, 17), 24, 136, share=0.4)
+    traced = jax.jit(with_gradient(autocast(fn))).trace(*args)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "80x192xbf16" in text and "80x136xbf16" not in text
 
 
 def test_the_kernels_agree_with_fp32(any_size, kernel_runs):

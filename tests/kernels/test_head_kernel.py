@@ -176,6 +176,21 @@ def test_only_a_batch_that_would_leave_the_gpu_idle_is_shared(monkeypatch):
 
     monkeypatch.setattr(hopper, "multiprocessors", lambda: 132)
     assert [shares_of_classes(rows, 2048, 128_256) for rows in (512, 1024, 8192)] == [4, 2, 1]
+    assert {shares_of_classes(rows, inner, 152_064) for rows in (8192, 16384) for inner in (2304, 3584)} == {
+        1
+    }
+
+
+def test_a_class_far_below_its_neighbours_keeps_its_gradient_in_fp16(kernel_runs):
+    """Adam magnifies each class's gradient alike, so the error of the whole would hide this."""
+    case = Case("plain", 64, 64, 192, True, **BY_RUN)
+    x, weight, values, labels, _ = case.arguments()
+    x /= 16  # The weight's gradient must not overflow.
+    x[:, 0], weight[:, 0] = 1 / 16, 0
+    weight[:9, 0] = 16 * (8 - np.array([0, *range(12, 20)]))  # So many nats below the first class.
+    arguments = x, weight, values, labels, np.float32([[2**12], [-(2**12)], [0]]).repeat(case.rows, 1)
+    got, wanted = (np.asarray(jax.jit(fn)(*arguments)[5], FLOAT) for fn in (case.by_kernel, case.expected))
+    np.testing.assert_allclose(got[1:9, 0], wanted[1:9, 0], rtol=2e-3)
 
 
 @pytest.mark.parametrize("name", ["exponentials", "by run"])

@@ -8,6 +8,7 @@ logits is needed.
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..logits import RUN, Logits
@@ -16,6 +17,9 @@ from .registers import padded
 
 # The pass that is saved takes the same time for any width, while the matmuls get a sixth slower.
 WIDEST = 768
+# What a run's peak is stored as. At the top of fp16's range, it leaves a class far below it as many digits as
+# its gradient can have under any loss scale.
+TOP = np.float32(2**15)
 
 
 def suit(logits: Logits, x: Any, columns: int) -> bool:
@@ -39,7 +43,7 @@ def gradient(
     even, odd = jnp.split(offsets, [-(-runs // 2)])
     peaks = jnp.stack([even, padded(odd, even.shape)], 1).reshape(-1, len(rows))[:runs]
     counts = rows < (len(rows) if count is None else count)
-    scales = jnp.where(counts, of_log_sum * jnp.exp(peaks - peak - log_total), 0)
+    scales = jnp.where(counts, of_log_sum * jnp.exp(peaks - peak - log_total) / TOP, 0)
 
     # The label's run gets its gradient here, in fp32, and a scale of 1. A row with no label names no run.
     run = jnp.where(counts & (labels >= 0) & (labels < logits.classes), labels // RUN, runs)
@@ -49,4 +53,4 @@ def gradient(
     # If XLA fused the reading with the writing, it would copy the logits first.
     own = lax.optimization_barrier(own.astype(stored.dtype))
     scales = jnp.where(jnp.arange(runs)[:, None] == run, 1, scales)
-    return scales.astype(stored.dtype), stored.at[places].set(own, mode="drop", unique_indices=True)
+    return scales, stored.at[places].set(own, mode="drop", unique_indices=True)

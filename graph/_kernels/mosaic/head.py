@@ -165,7 +165,9 @@ def _take_statistics(logits: Logits, job: Job, skips: bool, tile: Tile) -> None:
             earlier.append(found)
         if not has_offsets:
             weights *= exp(spread(peak, 0, SHAPE) - known[REFERENCE])
-        elif not by_run.suit(logits, job.factors[0].array, job.shape[1]):
+        elif by_run.suit(logits, job.factors[0].array, job.shape[1]):
+            weights *= by_run.TOP
+        else:
             return [product - spread(offset, 0, SHAPE)]
         return [tile.only_counted(piece, weights) if skips else weights]
 

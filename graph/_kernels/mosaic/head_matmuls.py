@@ -13,7 +13,8 @@ from .job import Job
 from .ring import Factor
 from .tiling import LARGE, of_rows, of_shared_rows
 
-_MOST_SHARES = 16
+# Shares fill the GPU at most so many times, which keeps their fp32 sums under 70 MB.
+_MOST_WAVES, _MOST_SHARES = 4, 16
 # In the time that the GPU writes and reads one tile of fp32, each thread block could sum so many classes.
 _CLASSES_A_PARTIAL_SUM = 16
 
@@ -42,7 +43,8 @@ def shares_of_classes(rows: int, inner: int, classes: int) -> int:
         waves, partial_sums = -(-tiles * shares // at_once), tiles * shares if shares > 1 else 0
         return waves * classes / shares + partial_sums * _CLASSES_A_PARTIAL_SUM
 
-    return min(range(1, _MOST_SHARES + 1), key=time)
+    most = min(_MOST_SHARES, _MOST_WAVES * at_once // tiles)
+    return min(range(1, most + 1), key=time, default=1)
 
 
 def _of_x(logits: Logits, gradient: Array, weight: Array, count: Array | None, scales: Array | None) -> Array:

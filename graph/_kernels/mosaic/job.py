@@ -34,7 +34,7 @@ class Job(NamedTuple):
     direct: Sequence[Array] = ()  # The epilogue reads these from global memory itself.
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
     # For each 64 elements of the left factor [m, n], as it is in memory, a number that they are multiplied by
-    # on their way in: [n / 64, m]. The tiling must be `LARGE`.
+    # on their way in: [n / 64, m] in fp32. The tiling must be `LARGE`.
     scales: Array | None = None
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
     stacks: bool = False  # The first two results leave as one, [rows, 2, columns].
@@ -59,7 +59,7 @@ class Tile(NamedTuple):
     column: Array
     end: Array  # The first row that does not count.
     products: list[list[Array]]  # For each weight, every 64 rows.
-    woven: bool  # There is one, of two weights. See `Tiling`.
+    woven: bool  # Then `products` has one entry, in which two weights' panels take turns.
     width: int  # Of a piece.
     read_lines: list[list[Array]]  # For each operand, a vector for every 64 rows.
     direct: list[Any]

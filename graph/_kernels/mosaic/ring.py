@@ -76,7 +76,7 @@ def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor]
         emptied = mg.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=readers, num_barriers=slots)
     rights = [buffers(factor, slots, tiling.read_columns) for factor in right]
     turns = mg.Barrier(num_barriers=2) if tiling.is_ordered else ()
-    scales = mg.SMEM((slots * readers, PANEL), left.array.dtype) if is_scaled else ()
+    scales = mg.SMEM((slots * readers, PANEL), FLOAT) if is_scaled else ()
     return Ring(buffers(left, slots * readers, tiling.rows), rights, filled, emptied, turns, scales)
 
 
@@ -215,12 +215,17 @@ def multiply(
 
 def _scaled(panel: Ref, scales: Ref, inner_first: bool) -> Any:
     """A panel with each of its rows in memory times a number, as the left operand of a product."""
+
+    def times_scales(x: Array, axis: int) -> Array:
+        return (x.astype(FLOAT) * spread(load(scales, axis), axis, x.shape)).astype(x.dtype)
+
     if hopper.INTERPRET and not INTERPRETS_REGISTER_OPERANDS:
-        panel[...] *= spread(load(scales, 0), 0, panel.shape)
+        panel[...] = times_scales(panel[...], 0)
         mg.commit_smem()
         return panel.transpose((1, 0)) if inner_first else panel
-    x = mg.layout_cast(transposed(panel), MATRIX) if inner_first else panel[...]
-    return x * spread(load(scales, int(inner_first)), int(inner_first), panel.shape)
+    if inner_first:
+        return times_scales(mg.layout_cast(transposed(panel), MATRIX), 1)
+    return times_scales(panel[...], 0)
 
 
 def _trim(slots: Sequence[Ref], span: Span, start: Array) -> None:
