@@ -104,7 +104,6 @@ class Case(NamedTuple):
 
 
 EXPONENTIALS = {"dtype": "bfloat16", "total": False}
-BY_RUN = {"dtype": "float16", "total": False}
 CASES = {
     "all rows": Case("plain", 136, 64, 256, transposed=True, dtype="bfloat16"),
     "some rows": Case("bias", 300, 72, 203, transposed=True, count=131),
@@ -118,11 +117,6 @@ CASES = {
     "losses of up to 50": Case("plain", 136, 64, 256, spread=8, **EXPONENTIALS),
     "losses too large for exponentials": Case("plain", 300, 64, 203, count=270, spread=30, **EXPONENTIALS),
     "only the label's logit is read": Case("plain", 64, 64, 256, of_log_sum=0, **EXPONENTIALS),
-    "by run": Case("plain", 136, 64, 320, True, **BY_RUN),
-    "by run, of some rows": Case("plain", 300, 72, 253, count=131, **BY_RUN),
-    "by run, of no rows": Case("plain", 64, 64, 192, count=0, **BY_RUN),
-    "by run, with large losses": Case("plain", 72, 64, 256, True, spread=30, **BY_RUN),
-    "by run, with only the label's logit read": Case("plain", 64, 64, 256, of_log_sum=0, **BY_RUN),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -146,8 +140,7 @@ def assert_agrees(case):
 @each_case
 def test_it_lowers_for_cuda(case):
     text = jax.jit(case.by_kernel).trace(*case.arguments()).lower(lowering_platforms=("cuda",)).as_text()
-    is_by_run = case._replace(**BY_RUN) == case
-    assert text.count("custom_call @mosaic_gpu") == (3 if is_by_run else 2 if case.count is None else 4)
+    assert text.count("custom_call @mosaic_gpu") == (2 if case.count is None else 4)
 
 
 def test_xla_cannot_fuse_the_overwritten_logits_with_a_slice():
@@ -162,13 +155,12 @@ def test_it_agrees_with_fp32(case, kernel_runs):
     assert_agrees(case)
 
 
-@pytest.mark.parametrize("name", ["some rows", "by run"])
-def test_thread_blocks_may_share_the_sum_over_the_classes(kernel_runs, monkeypatch, name):
-    """The last share is shorter, or empty."""
+def test_thread_blocks_may_share_the_sum_over_the_classes(kernel_runs, monkeypatch):
+    """The last share is empty."""
     from amp.graph._kernels.mosaic import head_matmuls
 
     monkeypatch.setattr(head_matmuls, "shares_of_classes", lambda *_: 3)
-    assert_agrees(CASES[name])
+    assert_agrees(CASES["some rows"])
 
 
 def test_only_a_batch_that_would_leave_the_gpu_idle_is_shared(monkeypatch):
@@ -183,7 +175,7 @@ def test_only_a_batch_that_would_leave_the_gpu_idle_is_shared(monkeypatch):
 
 def test_a_class_far_below_its_neighbours_keeps_its_gradient_in_fp16(kernel_runs):
     """Adam magnifies each class's gradient alike, so the error of the whole would hide this."""
-    case = Case("plain", 64, 64, 192, True, **BY_RUN)
+    case = Case("plain", 64, 64, 192, True, total=False)
     x, weight, values, labels, _ = case.arguments()
     x /= 16  # The weight's gradient must not overflow.
     x[:, 0], weight[:, 0] = 1 / 16, 0
@@ -193,9 +185,8 @@ def test_a_class_far_below_its_neighbours_keeps_its_gradient_in_fp16(kernel_runs
     np.testing.assert_allclose(got[1:9, 0], wanted[1:9, 0], rtol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["exponentials", "by run"])
-def test_a_confident_row_keeps_the_digits_of_its_small_gradient(kernel_runs, name):
-    case = CASES[name]
+def test_a_confident_row_keeps_the_digits_of_its_small_gradient(kernel_runs):
+    case = CASES["exponentials"]
     _, weight, values, labels, _ = case.arguments()
     labels = labels % case.classes
     arguments = weight[labels] * 3, weight, values, labels, np.float32([[1], [-1], [0]]).repeat(case.rows, 1)
@@ -218,46 +209,33 @@ def test_a_random_case_agrees_with_fp32(seed):
     assert_agrees(Case(term, rows, inner, classes, bool(rng.integers(2)), count, dtype, total=seed != 5))
 
 
-@pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
-@pytest.mark.parametrize("seed", range(4))
-def test_a_random_case_by_run_agrees_with_fp32(seed):
-    rng = np.random.default_rng(seed)
-    rows, inner, runs = int(rng.integers(3, 5000)), 8 * int(rng.integers(1, 97)), int(rng.integers(4, 200))
-    count = int(rng.integers(rows)) if seed % 2 else None
-    assert_agrees(Case("plain", rows, inner, 64 * runs - seed, seed < 2, count, **BY_RUN))
-
-
-@pytest.fixture(params=["exponentials of some rows", "by run, of some rows"])
-def without_a_pass(request):
-    case = CASES[request.param]._replace(rows=64, count=50)
+def exponentials_case():
+    case = CASES["exponentials of some rows"]._replace(rows=64, count=50)
     return case, list(case.arguments())
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
-def test_a_row_that_is_not_finite_spoils_only_its_own_gradient_and_the_weights(
-    kernel_runs, without_a_pass, special
-):
-    case, arguments = without_a_pass
+def test_a_row_that_is_not_finite_spoils_only_its_own_gradient_and_the_weights(kernel_runs, special):
+    case, arguments = exponentials_case()
     arguments[0][7, 3] = special
     of_x, of_weight = (np.asarray(x, FLOAT) for x in jax.jit(case.by_kernel)(*arguments)[4:])
     assert np.flatnonzero(~np.isfinite(of_x).all(1)).tolist() == [7] and not np.isfinite(of_weight).all()
 
 
-def test_a_huge_row_that_does_not_count_spoils_nothing(kernel_runs, without_a_pass):
-    case, arguments = without_a_pass
+def test_a_huge_row_that_does_not_count_spoils_nothing(kernel_runs):
+    case, arguments = exponentials_case()
     arguments[0][55] *= 1e4
     got, wanted = (jax.jit(fn)(*arguments)[4:] for fn in (case.by_kernel, case.expected))
     assert distance([np.asarray(x, FLOAT) for x in got], wanted) < TOLERANCE[case.dtype]
 
 
 @pytest.mark.parametrize(("forward", "backward", "spread"), [(2, 2, 2), (2, 2, 40), (2, 1, 2), (1, 2, 2)])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_classes_in_parts_agree_or_show_that_the_passes_were_split_differently(
-    kernel_runs, forward, backward, spread, dtype
+    kernel_runs, forward, backward, spread
 ):
     from amp.graph._kernels.mosaic import head
 
-    case = Case("plain", 64, 64, 512, True, dtype=dtype, total=False, spread=spread)
+    case = Case("plain", 64, 64, 512, True, spread=spread, **EXPONENTIALS)
     x, weight, _, labels, cotangents = arguments = case.arguments()
     layout = flash_head_call._Layout(case.logits, (), (), ("rows",), False, False)
 

@@ -40,7 +40,6 @@ class Memory(NamedTuple):
     read_lines: Any
     direct: Any
     marks: Any
-    scales: Any
     results: Any
     sums: Any  # Over every 64 rows.
     lines: Any

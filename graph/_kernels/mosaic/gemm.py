@@ -20,7 +20,6 @@ from .job import Job, Tile
 from .registers import (
     PANEL,
     Ref,
-    aligned,
     in_place,
     kernel_call,
     mg,
@@ -54,7 +53,6 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
         [padded(x, (across, room[0])) for x in job.read_lines],
         list(job.direct),
         None if job.marks is None else padded(job.marks, (across, -(-room[0] // PANEL))),
-        None if job.scales is None else aligned(job.scales, tiling.height // PANEL, tiling.height),
         [stack, *job.results[2:]] if job.stacks else [*job.results],
         [jax.ShapeDtypeStruct((spans * tiling.height // PANEL, room[1]), FLOAT) for _ in job.summed],
         [jax.ShapeDtypeStruct((across, room[0]), line) for line in job.lines],
@@ -87,10 +85,7 @@ def _call(
     slots = (_SHARED_BYTES - buffers * 2 * PANEL**2) // ring.slot_bytes(tiling, len(job.factors[1:]))
     slots = min(slots, _MOST_SLOTS)
     if multiplies:
-        is_scaled = job.scales is not None
-        scratch["slots"] = ring.ring_types(
-            tiling, slots, job.factors[0], job.factors[1:], is_scaled=is_scaled
-        )
+        scratch["slots"] = ring.ring_types(tiling, slots, job.factors[0], job.factors[1:])
     paired = tiling.paired
     across = -(-job.shape[1] // tiling.columns)
     blocks = hopper.multiprocessors() * (1 if multiplies else _LIGHT_BLOCKS) // (1 + paired)
@@ -109,7 +104,7 @@ def _call(
         if multiplies:
             pairs = zip(job.factors, own.factors, strict=True)
             left, *right = (f._replace(array=x.at[f.part] if f.part else x) for f, x in pairs)
-            loop = ring.Loop(tiling, slots, rest["slots"], left, right, own.scales)
+            loop = ring.Loop(tiling, slots, rest["slots"], left, right)
         run(Block(job, own, names, loop, buffers, count, loaded, blocks, across), epilogue)
 
     call = kernel_call(

@@ -2,8 +2,8 @@
 
 Forward, the matmul's epilogue takes each tile's statistics from the fp32 accumulators, and XLA merges those.
 The products are stored less their offsets: first come those of the even runs, and then the odd ones.
-Backward, one pass writes the gradient over them, and two matmuls read it. `exponentials.py` and
-`by_run.py` save that pass where they can.
+Backward, one pass writes the gradient over them, and two matmuls read it. `exponentials.py` saves that pass
+where it can.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax import Array
 from ..logits import RUN, Logits
 from ..products import PRODUCTS
 from ..terms import FLOAT, INT, Term, pulled_back, variable
-from . import by_run, exponentials
+from . import exponentials
 from .epilogue import right_factor
 from .exponentials import REFERENCE
 from .gemm import launch
@@ -163,12 +163,9 @@ def _take_statistics(logits: Logits, job: Job, skips: bool, tile: Tile) -> None:
                 tile.write_line(number, piece[0], line)
         else:
             earlier.append(found)
-        if not has_offsets:
-            weights *= exp(spread(peak, 0, SHAPE) - known[REFERENCE])
-        elif by_run.suit(logits, job.factors[0].array, job.shape[1]):
-            weights *= by_run.TOP
-        else:
+        if has_offsets:
             return [product - spread(offset, 0, SHAPE)]
+        weights *= exp(spread(peak, 0, SHAPE) - known[REFERENCE])
         return [tile.only_counted(piece, weights) if skips else weights]
 
     tile.emit(compute)
@@ -207,11 +204,6 @@ def backward(
         )
         of_rest, of_the_weight = of_operands(logits, rest, (x * row_factors).astype(x.dtype), weight, count)
         return [(of_rest * row_factors).astype(x.dtype), of_the_weight]
-    if by_run.suit(logits, x, stored.shape[1]):
-        scales, rest = by_run.gradient(
-            logits, labels, count, peak, log_total, stored, offsets, of_log_sum, of_picked
-        )
-        return of_operands(logits, rest, x, weight, count, scales)
     by_row = {_PEAK: peak, _LOG_TOTAL: log_total, _OF_LOG_SUM: of_log_sum, _OF_PICKED: of_picked}
     by_row |= {_OF_TOTAL: of_total} if logits.total else {}
     known = {**values, **{name: v[:, None] for name, v in by_row.items()}}

@@ -1,4 +1,4 @@
-"""The two matmuls of a head's backward pass. They are ours if they skip rows or scale what they read."""
+"""The two matmuls of a head's backward pass. They are ours if they skip rows."""
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,13 @@ _MOST_WAVES, _MOST_SHARES = 4, 16
 _CLASSES_A_PARTIAL_SUM = 16
 
 
-def of_operands(
-    logits: Logits, gradient: Array, x: Array, weight: Array, count: Array | None, scales: Array | None = None
-) -> list[Array]:
+def of_operands(logits: Logits, gradient: Array, x: Array, weight: Array, count: Array | None) -> list[Array]:
     """The gradients of `x` and of the weight, from that of the first `count` rows of their product."""
-    if count is None and scales is None:
+    if count is None:
         matrix = weight if logits.transposed else weight.T
         return [gradient @ matrix, gradient.T @ x if logits.transposed else x.T @ gradient]
-    if logits.transposed:
-        of_weight = _summed_over_rows(gradient, x, count, scales)
-    elif scales is None:
-        of_weight = _summed_over_rows(x, gradient, count, None)
-    else:  # Only the left factor can be scaled.
-        of_weight = _summed_over_rows(gradient, x, count, scales).T
-    return [_of_x(logits, gradient, weight, count, scales), of_weight]
+    factors = (gradient, x) if logits.transposed else (x, gradient)
+    return [_of_x(logits, gradient, weight, count), _of_weight(*factors, count)]
 
 
 def shares_of_classes(rows: int, inner: int, classes: int) -> int:
@@ -47,7 +40,7 @@ def shares_of_classes(rows: int, inner: int, classes: int) -> int:
     return min(range(1, most + 1), key=time, default=1)
 
 
-def _of_x(logits: Logits, gradient: Array, weight: Array, count: Array | None, scales: Array | None) -> Array:
+def _of_x(logits: Logits, gradient: Array, weight: Array, count: Array) -> Array:
     """The rows after `count` are zero."""
     (rows, columns), inner = gradient.shape, weight.shape[logits.transposed]
     shares = shares_of_classes(rows, inner, columns)
@@ -58,22 +51,20 @@ def _of_x(logits: Logits, gradient: Array, weight: Array, count: Array | None, s
         of_shared_rows(LARGE, rows, columns, count, shares),
         [jax.ShapeDtypeStruct(shape, dtype)],
         [Factor(gradient, inner_first=False), right_factor(weight, inner_last=not logits.transposed)],
-        scales=scales,
     )
     (of_x,) = launch(job, as_it_is)
     of_x = of_x.sum(0).astype(gradient.dtype) if shares > 1 else of_x
-    return of_x if count is None else jnp.where(jnp.arange(rows)[:, None] < count, of_x, 0)
+    return jnp.where(jnp.arange(rows)[:, None] < count, of_x, 0)
 
 
-def _summed_over_rows(lhs: Array, rhs: Array, count: Array | None, scales: Array | None) -> Array:
+def _of_weight(lhs: Array, rhs: Array, count: Array) -> Array:
     """`lhs.T @ rhs` over the first `count` rows, and on to the end of their panel."""
     shape = (lhs.shape[1], rhs.shape[1])
     job = Job(
         "head_to_weight",
         LARGE,
-        of_rows(LARGE, shape[0], len(lhs) if count is None else count),
+        of_rows(LARGE, shape[0], count),
         [jax.ShapeDtypeStruct(shape, lhs.dtype)],
         [inner_first(lhs), inner_first(rhs)],
-        scales=scales,
     )
     return launch(job, as_it_is)[0]

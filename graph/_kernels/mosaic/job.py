@@ -33,9 +33,6 @@ class Job(NamedTuple):
     read_lines: Sequence[Array] = ()  # Operands of that kind: [tiles across, rows].
     direct: Sequence[Array] = ()  # The epilogue reads these from global memory itself.
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
-    # For each 64 elements of the left factor [m, n], as it is in memory, a number that they are multiplied by
-    # on their way in: [n / 64, m] in fp32. The tiling must be `LARGE`.
-    scales: Array | None = None
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
     stacks: bool = False  # The first two results leave as one, [rows, 2, columns].
     weaves: bool = False  # And that one is [rows, 2 * columns], a panel of each in turn.

@@ -133,14 +133,10 @@ def exp(x: Array) -> Array:
     return jnp.exp2(x * np.float32(np.log2(np.e)))
 
 
-def transposed(panel: Ref) -> Array:
-    tile: Array = mosaic_load(panel.transpose((1, 0)), mg.Layout.WGMMA_TRANSPOSED, optimized=True)
-    return tile
-
-
 def column_sums(panel: Ref) -> Array:
     """In fp32. Read transposed, each column lies within one warp, so no warp waits for another."""
-    return transposed(panel).astype(FLOAT).sum(1)
+    transposed: Array = mosaic_load(panel.transpose((1, 0)), mg.Layout.WGMMA_TRANSPOSED, optimized=True)
+    return transposed.astype(FLOAT).sum(1)
 
 
 def evaluated(

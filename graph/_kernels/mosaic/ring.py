@@ -11,26 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._compat import INTERPRETS_REGISTER_OPERANDS
-from .. import hopper
 from ..terms import FLOAT
-from .registers import (
-    MATRIX,
-    PANEL,
-    Ref,
-    divided,
-    each_of,
-    iota,
-    load,
-    mg,
-    panel_buffers,
-    pl,
-    spread,
-    tiled_buffers,
-    transposed,
-    view,
-    when,
-)
+from .registers import PANEL, Ref, divided, each_of, iota, mg, panel_buffers, pl, tiled_buffers, view, when
 from .tiling import Span, Tiling
 
 PAIR = "pair"  # The name of the axis along which the two thread blocks of a cluster lie.
@@ -51,14 +33,13 @@ class Ring(NamedTuple):
     filled: Any
     emptied: Any
     turns: Any  # For each warpgroup, if their turns are ordered.
-    scales: Any  # For each of the left operand's buffers, if it has any.
 
 
 def slot_bytes(tiling: Tiling, weights: int) -> int:
     return 2 * PANEL * (tiling.rows * (1 + tiling.together) + tiling.read_columns * weights)
 
 
-def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor], *, is_scaled: bool) -> Ring:
+def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor]) -> Ring:
     def buffers(factor: Factor, count: int, length: int) -> Any:
         dtype = factor.array.dtype
         if factor.inner_first:
@@ -66,18 +47,16 @@ def ring_types(tiling: Tiling, slots: int, left: Factor, right: Sequence[Factor]
         return panel_buffers(count, length, dtype)
 
     readers = 1 + tiling.together
-    copies = readers * (1 + is_scaled) + len(right)
     # A thread keeps track of the phase of the barriers that it waits on, so it must see every phase.
     # Warpgroups that take turns therefore have a barrier each.
-    filled = mg.Barrier(num_arrivals=copies, num_barriers=slots * (2 // readers))
+    filled = mg.Barrier(num_arrivals=readers + len(right), num_barriers=slots * (2 // readers))
     if not tiling.paired:
         emptied = mg.Barrier(num_arrivals=readers, num_barriers=slots)
     else:
         emptied = mg.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=readers, num_barriers=slots)
     rights = [buffers(factor, slots, tiling.read_columns) for factor in right]
     turns = mg.Barrier(num_barriers=2) if tiling.is_ordered else ()
-    scales = mg.SMEM((slots * readers, PANEL), FLOAT) if is_scaled else ()
-    return Ring(buffers(left, slots * readers, tiling.rows), rights, filled, emptied, turns, scales)
+    return Ring(buffers(left, slots * readers, tiling.rows), rights, filled, emptied, turns)
 
 
 class Loop(NamedTuple):
@@ -88,7 +67,6 @@ class Loop(NamedTuple):
     ring: Ring
     left: Factor
     right: Sequence[Factor]
-    scales: Ref | None  # See `Job`.
 
     def filled(self, turn: Array, slot: Array) -> Ref:
         return self.ring.filled.at[slot if self.tiling.together else turn * self.slots + slot]
@@ -122,10 +100,6 @@ def fill(loop: Loop, span: Span, row: Array, column: Array, turn: Array, before:
         for i in range(readers):
             rows = pl.ds(row + i * tiling.rows, tiling.rows)
             copy(loop.left, loop.ring.left, slot * readers + i, rows, False)
-            if loop.scales is not None:
-                first, second = (inner, rows) if loop.left.inner_first else (rows, inner)
-                source = loop.scales.at[divided(second.start, PANEL)[0], first]
-                mg.copy_gmem_to_smem(source, loop.ring.scales.at[slot * readers + i], loop.filled(turn, slot))
         columns = pl.ds(2 * column if tiling.woven else column, tiling.read_columns)
         for factor, buffers in zip(loop.right, loop.ring.right, strict=True):
             copy(factor, buffers, slot, columns, tiling.paired)
@@ -167,10 +141,7 @@ def multiply(
         right = [_slot(*pair, slot, tiled=True) for pair in zip(loop.right, loop.ring.right, strict=True)]
         if trimmed:
             _trim([left, *right], span, span.start + step * PANEL)
-        if loop.scales is not None:
-            lefts = [_scaled(left, loop.ring.scales.at[2 * slot + warpgroup], loop.left.inner_first)]
-        else:
-            lefts = [left.at[:, r].transpose((1, 0)) if loop.left.inner_first else left.at[r] for r in panels]
+        lefts = [left.at[:, r].transpose((1, 0)) if loop.left.inner_first else left.at[r] for r in panels]
         rights = [y if f.inner_first else y.transpose((1, 0)) for f, y in zip(loop.right, right, strict=True)]
         return [(x, y) for y in rights for x in lefts]
 
@@ -196,36 +167,9 @@ def multiply(
             when(steps == 0)(end_turn)
         return [accumulator[...] for accumulator in (first, *others)]
 
-    def accumulate_scaled(accumulator: Ref) -> list[Array]:
-        """A product must end before its registers are loaded again. The other warpgroup's runs meanwhile."""
-
-        @each_of(0, steps)
-        def _(step: Array) -> None:
-            mg.wgmma(accumulator, *operands(step)[0])
-            mg.wgmma_wait(0)
-            mg.commit_smem()  # Ordinary loads read the slot, and must come before the next copy into it.
-            release(step)
-
-        return [accumulator[...]]
-
     types = [mg.ACC((PANEL, tiling.read_columns), FLOAT)] * (len(loop.right) * len(panels))
-    products: list[Array] = pl.run_scoped(accumulate if loop.scales is None else accumulate_scaled, *types)
+    products: list[Array] = pl.run_scoped(accumulate, *types)
     return [products[i : i + len(panels)] for i in range(0, len(products), len(panels))]
-
-
-def _scaled(panel: Ref, scales: Ref, inner_first: bool) -> Any:
-    """A panel with each of its rows in memory times a number, as the left operand of a product."""
-
-    def times_scales(x: Array, axis: int) -> Array:
-        return (x.astype(FLOAT) * spread(load(scales, axis), axis, x.shape)).astype(x.dtype)
-
-    if hopper.INTERPRET and not INTERPRETS_REGISTER_OPERANDS:
-        panel[...] = times_scales(panel[...], 0)
-        mg.commit_smem()
-        return panel.transpose((1, 0)) if inner_first else panel
-    if inner_first:
-        return times_scales(mg.layout_cast(transposed(panel), MATRIX), 1)
-    return times_scales(panel[...], 0)
 
 
 def _trim(slots: Sequence[Ref], span: Span, start: Array) -> None:

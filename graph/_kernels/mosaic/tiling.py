@@ -90,12 +90,12 @@ def of_rows(
     return _spans(-(-covered // tiling.height), np.arange(0, rows, tiling.height), end, 0, 0, inner)
 
 
-def of_shared_rows(tiling: Tiling, rows: int, inner: int, count: Array | None, shares: int) -> Spans:
+def of_shared_rows(tiling: Tiling, rows: int, inner: int, count: Array, shares: int) -> Spans:
     """As `of_rows`, with the inner axis cut into shares. Each is a group, and has a result of its own."""
-    end, length = rows if count is None else count, -(-inner // (PANEL * shares)) * PANEL
+    length = -(-inner // (PANEL * shares)) * PANEL
     row, share = np.arange(0, rows, tiling.height)[:, None], np.arange(shares)
     first, last = share * length, np.minimum((share + 1) * length, inner)
-    return _spans(-(-end // tiling.height) * shares, row, end, share, first, last)
+    return _spans(-(-count // tiling.height) * shares, row, count, share, first, last)
 
 
 def _running_sums(x: Array) -> Array:
