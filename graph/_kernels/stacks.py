@@ -1,8 +1,8 @@
 """A gate's two weights as one array, or the two gradients that go back through them.
 
 In a plain stack, the axis of columns becomes [2, columns]. In a woven one it becomes [runs, 2, RUN]: the two
-take turns, so that one matrix instruction covers the same columns of both. That makes the gate's matmul 5%
-faster, but only a plain stack can be split among devices as its members are.
+take turns, so that one matrix instruction covers the same columns of both. That makes the gate's matmul up
+to 5% faster, but only a plain stack can be split among devices as its members are.
 """
 
 from collections.abc import Sequence
