@@ -1,7 +1,7 @@
 """Two matmuls with an elementwise function between them, which runs in the epilogues of our own matmul.
 
 The first matmul, or the two of a gate, leaves the hidden value and what its derivative needs. The second
-matmul's gradient leaves those of the pre-activations and of the biases. The other matmuls are cuBLAS's,
+matmul's gradient leaves those of the pre-activations and of the biases. The other matmuls are XLA's,
 unless the rows come in groups.
 """
 
@@ -18,10 +18,10 @@ from .attention.plan import arranged
 from .kernel import Call, Kernel
 from .mlp_plan import SUMS, Mlp, Part, extras_of, matrices, to_operands
 from .platforms import Exported
-from .products import ALIGNED, PRODUCTS, Epilogue, is_woven, product
+from .products import ALIGNED, PRODUCTS, Epilogue, product
 from .ragged import grouped, summed_by_group
 from .shortening import shortened
-from .stacks import can_weave, members, stacked
+from .stacks import can_weave, is_woven, members, stacked
 from .terms import BOOL, FLOAT, INT, Term, apply, constant, pulled_back, slope
 
 _NAME = "matmul_epilogue"
@@ -117,7 +117,7 @@ def _backward(
     by_row = [name for name in learned if math.prod(extras[name].shape[:-1]) > 1]
     others = [name for name in learned if name not in by_row]
     of = functools.partial(_extra_gradient, mlp)
-    stored, weaves = (*_sum_gradients(mlp), *map(of, by_row)), stack is not None and is_woven([stack])
+    stored, weaves = (*_sum_gradients(mlp), *map(of, by_row)), stack is not None and is_woven(stack)
     epilogue = Epilogue(stored, tuple(map(of, others)), stacks=mlp.stacks, weaves=weaves)
     values = _values(epilogue, extras | dict(zip(SUMS, kept or [hidden], strict=False)))
     found = product(cotangent, [second], epilogue, values, transposed=not mlp.transposed[1], sizes=sizes)
@@ -145,7 +145,7 @@ def _through_stack(
     found = [(mlp.inputs[0], dot(of_sums, stack, (summed, ((), ()))))]
     if any(wanted[part.position] for part in mlp.weights):
         of_stack = dot(*((of_sums, x) if transposed else (x, of_sums)), ((rows, rows), ((), ())))
-        found += zip(mlp.weights, members(of_stack, 1 - transposed, woven=is_woven([stack])), strict=True)
+        found += zip(mlp.weights, members(of_stack, 1 - transposed), strict=True)
     return found
 
 

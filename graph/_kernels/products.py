@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from .hopper import on_hopper
 from .split import Axes
-from .stacks import members, stacked
+from .stacks import is_woven, members, stacked
 from .terms import FLOAT, Term, evaluate, variable
 from .wide import wide_product
 
@@ -39,10 +39,6 @@ class Epilogue(NamedTuple):
 
 def is_stack(weights: Sequence[Array], sizes: Array | None) -> bool:
     return sizes is None and weights[0].ndim > 2
-
-
-def is_woven(weights: Sequence[Array]) -> bool:
-    return weights[0].ndim == 4
 
 
 def product(
@@ -92,7 +88,7 @@ def _called(
         return epilogue.product(*arguments)
 
     rows = _rows(lhs, sizes)
-    columns = None if epilogue.weaves or is_woven(weights) else "columns"
+    columns = None if epilogue.weaves or is_woven(weights[0]) else "columns"
     result = (*rows, columns)
     weight = (*[None] * (weights[0].ndim - 2), *((columns, None) if transposed else (None, columns)))
     read = [tuple(a if n > 1 else None for a, n in zip(result, x.shape, strict=True)) for x in values]
@@ -116,8 +112,7 @@ def _product(
     sizes: Array | None = None,
 ) -> list[Array]:
     dot, groups = (jnp.matmul, ()) if sizes is None else (lax.ragged_dot, (sizes,))
-    if is_stack(weights, sizes):
-        weights = members(weights[0], 1 - transposed, woven=is_woven(weights))
+    weights = members(weights[0], 1 - transposed) if is_stack(weights, sizes) else weights
     products = [wide_product(dot, lhs, x.mT if transposed else x, *groups) for x in weights]
     known = {name: x.astype(name.dtype) for name, x in values.items()} | dict(
         zip(PRODUCTS, products, strict=False)

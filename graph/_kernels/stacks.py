@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from .._sharding import most_devices
 
-RUN = 64
+RUN = 64  # The width of a panel in our matmul, which reads and writes one run at a time.
 
 
 def can_weave(member: Array, axis: int) -> bool:
@@ -38,7 +38,12 @@ def stacked(pair: Sequence[Array], axis: int, *, woven: bool) -> Array:
     return stack
 
 
-def members(stack: Array, axis: int, *, woven: bool) -> list[Array]:
-    """The pair that was `stacked`."""
+def is_woven(weight: Array) -> bool:
+    return weight.ndim == 4
+
+
+def members(stack: Array, axis: int) -> list[Array]:
+    """The pair of weights that was `stacked`, or their gradients."""
+    woven = is_woven(stack)
     pair = jnp.unstack(stack, axis=axis + woven)
     return [lax.collapse(x, axis, axis + 2) if woven else x for x in pair]

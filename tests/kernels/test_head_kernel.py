@@ -168,9 +168,8 @@ def test_only_a_batch_that_would_leave_the_gpu_idle_is_shared(monkeypatch):
 
     monkeypatch.setattr(hopper, "multiprocessors", lambda: 132)
     assert [shares_of_classes(rows, 2048, 128_256) for rows in (512, 1024, 8192)] == [4, 2, 1]
-    assert {shares_of_classes(rows, inner, 152_064) for rows in (8192, 16384) for inner in (2304, 3584)} == {
-        1
-    }
+    large = {shares_of_classes(rows, inner, 152_064) for rows in (8192, 16384) for inner in (2304, 3584)}
+    assert large == {1}
 
 
 def test_a_class_far_below_its_neighbours_keeps_its_gradient_in_fp16(kernel_runs):

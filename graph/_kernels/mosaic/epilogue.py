@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax import Array, lax
 
-from ..products import PRODUCTS, Epilogue, is_stack, is_woven
-from ..stacks import RUN
+from ..products import PRODUCTS, Epilogue, is_stack
+from ..stacks import RUN, is_woven
 from ..terms import Term
 from .gemm import launch
 from .job import SHAPE, Job, Tile
@@ -51,7 +51,7 @@ def product(
     tiling: Tiling | None = None,
 ) -> list[Array]:
     *leading, inner = lhs.shape
-    rows, columns, woven = math.prod(leading), weights[0].shape[-1 - transposed], is_woven(weights)
+    rows, columns, woven = math.prod(leading), weights[0].shape[-1 - transposed], is_woven(weights[0])
     if woven:
         both = lax.collapse(weights[0], 1 - transposed, 4 - transposed)
         factors, columns = [right_factor(both, inner_last=transposed)], both.shape[1 - transposed] // 2
