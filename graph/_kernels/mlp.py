@@ -2,7 +2,7 @@
 
 The first matmul, or the two of a gate, leaves the hidden value and what its derivative needs. The second
 matmul's gradient leaves those of the pre-activations and of the biases. The other matmuls are XLA's,
-unless the rows come in groups.
+unless the rows come in groups, or `weight_gradient.py` can skip some.
 """
 
 import functools
@@ -23,8 +23,10 @@ from .ragged import grouped, summed_by_group
 from .shortening import shortened
 from .stacks import can_weave, is_woven, members, stacked
 from .terms import BOOL, FLOAT, INT, Term, apply, constant, pulled_back, slope
+from .weight_gradient import skips_rows, weight_gradient
 
 _NAME = "matmul_epilogue"
+_SKIPPING = ", skipping rows with no cotangent"
 # Below these, the hidden value stays in the cache, or the tiles do not fill the GPU.
 FEWEST_ROWS = 2048
 FEWEST_HIDDEN = 2**22
@@ -76,12 +78,12 @@ def _times(x: Array, weight: Array, sizes: Array | None, *, transposed: bool, wi
     return lax.dot_general(x, weight, dimensions, preferred_element_type=FLOAT if wide else x.dtype)
 
 
-def _weight_gradient(x: Array, cotangent: Array, sizes: Array | None, *, transposed: bool) -> Array:
-    lhs, rhs = (cotangent, x) if transposed else (x, cotangent)
-    if sizes is not None:
-        return summed_by_group(lhs, rhs, sizes)
-    rows = tuple(range(x.ndim - 1))
-    return lax.dot_general(lhs, rhs, ((rows, rows), ((), ())), preferred_element_type=x.dtype)
+def _of_weight(
+    x: Array, of_product: Array, *, cotangent: Array, sizes: Array | None, transposed: bool
+) -> Array:
+    """The `cotangent` is that of the whole MLP."""
+    lhs, rhs = (of_product, x) if transposed else (x, of_product)
+    return weight_gradient(lhs, rhs, cotangent) if sizes is None else summed_by_group(lhs, rhs, sizes)
 
 
 def _group_sizes(mlp: Mlp, operands: Sequence[Array]) -> Array | None:
@@ -123,28 +125,29 @@ def _backward(
     found = product(cotangent, [second], epilogue, values, transposed=not mlp.transposed[1], sizes=sizes)
 
     of_extras = dict(zip((*by_row, *others), found[len(weights) - mlp.stacks :], strict=True))
-    of_matrices = [(mlp.second, _weight_gradient(hidden, cotangent, sizes, transposed=mlp.transposed[1]))]
+    of_weight = functools.partial(_of_weight, cotangent=cotangent, sizes=sizes)
+    of_matrices = [(mlp.second, of_weight(hidden, cotangent, transposed=mlp.transposed[1]))]
     if stack is not None:
-        of_matrices += _through_stack(mlp, wanted, x, stack, found[0])
+        of_matrices += _through_stack(mlp, wanted, x, stack, found[0], cotangent)
         return to_operands(mlp, wanted, operands, of_matrices, of_extras)
     for of_sum, weight, *parts in zip(found, weights, mlp.inputs, mlp.weights, strict=False):
         if wanted[parts[0].position]:
             of_matrices.append((parts[0], _times(of_sum, weight, sizes, transposed=not mlp.transposed[0])))
         if wanted[parts[1].position]:
-            of_matrices.append((parts[1], _weight_gradient(x, of_sum, sizes, transposed=mlp.transposed[0])))
+            of_matrices.append((parts[1], of_weight(x, of_sum, transposed=mlp.transposed[0])))
     return to_operands(mlp, wanted, operands, of_matrices, of_extras)
 
 
 def _through_stack(
-    mlp: Mlp, wanted: Sequence[bool], x: Array, stack: Array, of_sums: Array
+    mlp: Mlp, wanted: Sequence[bool], x: Array, stack: Array, of_sums: Array, cotangent: Array
 ) -> list[tuple[Part, Array]]:
     """The gradients of the input and of both weights, from that of the sums, which is stacked as they are."""
-    rows, transposed = tuple(range(x.ndim - 1)), mlp.transposed[0]
-    dot = functools.partial(lax.dot_general, preferred_element_type=x.dtype)
-    summed = tuple(range(len(rows), of_sums.ndim)), tuple(range(1 - transposed, stack.ndim - transposed))
-    found = [(mlp.inputs[0], dot(of_sums, stack, (summed, ((), ()))))]
+    transposed = mlp.transposed[0]
+    summed = tuple(range(x.ndim - 1, of_sums.ndim)), tuple(range(1 - transposed, stack.ndim - transposed))
+    of_x = lax.dot_general(of_sums, stack, (summed, ((), ())), preferred_element_type=x.dtype)
+    found = [(mlp.inputs[0], of_x)]
     if any(wanted[part.position] for part in mlp.weights):
-        of_stack = dot(*((of_sums, x) if transposed else (x, of_sums)), ((rows, rows), ((), ())))
+        of_stack = _of_weight(x, of_sums, cotangent=cotangent, sizes=None, transposed=transposed)
         found += zip(mlp.weights, members(of_stack, 1 - transposed), strict=True)
     return found
 
@@ -154,7 +157,15 @@ def _mode(call: Call) -> str:
     has_bias = any(bias.variables for bias in mlp.biases)
     has_mask = any(name.dtype == BOOL for name, _ in mlp.extras)
     work = ["bias"] * has_bias + ["activation"] + ["gate"] * (len(mlp.weights) > 1) + ["mask"] * has_mask
-    return f"with its {' and '.join(filter(None, [', '.join(work[:-1]), work[-1]]))} inside the matmuls"
+    listed = " and ".join(filter(None, [", ".join(work[:-1]), work[-1]]))
+    return f"with its {listed} inside the matmuls" + _SKIPPING * _skips_rows(call)
+
+
+def _skips_rows(call: Call) -> bool:
+    mlp = call.settings
+    count, (inner, columns, outer) = math.prod(mlp.hidden[:-1]), mlp.widths
+    shapes = (inner, columns * (1 + mlp.stacks)), (columns, outer)
+    return not mlp.ragged and any(skips_rows(count, shape, call.results[0]) for shape in shapes)
 
 
 def _refuses(call: Call, device: Device) -> str | None:

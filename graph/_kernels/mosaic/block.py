@@ -40,6 +40,7 @@ class Memory(NamedTuple):
     read_lines: Any
     direct: Any
     marks: Any
+    busy: Any
     results: Any
     sums: Any  # Over every 64 rows.
     lines: Any
@@ -100,10 +101,13 @@ def run(block: Block, epilogue: Callable[[Tile], None]) -> None:
 def _each_turn(block: Block, work: Callable[[_Turn], Any]) -> Any:
     """It gives the number of slots that they took."""
     tiling, (table, count), first = block.job.tiling, block.memory.spans, lax.axis_index("block")
-    spans = count[0]
+    spans, busy = count[0], block.memory.busy
+    # Counting them here saves several launches.
+    steps = None if busy is None else lax.fori_loop(0, busy.shape[0], lambda i, n: n + busy[i], jnp.int32(0))
 
     def step(number: Array, before: Array) -> Array:
         index, span, column = located(tiling, table, spans, block.across, first + number * block.stride)
+        span = span if steps is None else span._replace(last=steps * PANEL)
         row = span.row + (lax.axis_index(PAIR) * (tiling.height // 2) if tiling.paired else 0)
         work(_Turn(number, index, span, row, column, before, number == turns - 1))
         return before + span.steps

@@ -53,6 +53,7 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
         [padded(x, (across, room[0])) for x in job.read_lines],
         list(job.direct),
         None if job.marks is None else padded(job.marks, (across, -(-room[0] // PANEL))),
+        job.busy,
         [stack, *job.results[2:]] if job.stacks else [*job.results],
         [jax.ShapeDtypeStruct((spans * tiling.height // PANEL, room[1]), FLOAT) for _ in job.summed],
         [jax.ShapeDtypeStruct((across, room[0]), line) for line in job.lines],
@@ -104,7 +105,7 @@ def _call(
         if multiplies:
             pairs = zip(job.factors, own.factors, strict=True)
             left, *right = (f._replace(array=x.at[f.part] if f.part else x) for f, x in pairs)
-            loop = ring.Loop(tiling, slots, rest["slots"], left, right)
+            loop = ring.Loop(tiling, slots, rest["slots"], left, right, own.busy)
         run(Block(job, own, names, loop, buffers, count, loaded, blocks, across), epilogue)
 
     call = kernel_call(

@@ -67,6 +67,7 @@ class Loop(NamedTuple):
     ring: Ring
     left: Factor
     right: Sequence[Factor]
+    busy: Ref | None  # See `Job.busy`.
 
     def filled(self, turn: Array, slot: Array) -> Ref:
         return self.ring.filled.at[slot if self.tiling.together else turn * self.slots + slot]
@@ -83,9 +84,8 @@ def fill(loop: Loop, span: Span, row: Array, column: Array, turn: Array, before:
     """
     tiling, readers = loop.tiling, 1 + loop.tiling.together
 
-    @each_of(0, span.steps)
-    def _(step: Array) -> None:
-        slot, inner = divided(before + step, loop.slots)[1], pl.ds(span.start + step * PANEL, PANEL)
+    def fill_slot(step: Array, panel: Array) -> None:
+        slot, inner = divided(before + step, loop.slots)[1], pl.ds(span.start + panel * PANEL, PANEL)
         when(before + step >= loop.slots)(lambda: mg.barrier_wait(loop.ring.emptied.at[slot]))
 
         def copy(factor: Factor, buffers: Any, index: Array, outer: Any, shared: bool) -> None:
@@ -103,6 +103,17 @@ def fill(loop: Loop, span: Span, row: Array, column: Array, turn: Array, before:
         columns = pl.ds(2 * column if tiling.woven else column, tiling.read_columns)
         for factor, buffers in zip(loop.right, loop.ring.right, strict=True):
             copy(factor, buffers, slot, columns, tiling.paired)
+
+    if (busy := loop.busy) is None:
+        each_of(0, span.steps)(lambda step: fill_slot(step, step))
+        return
+
+    def unless_idle(panel: Array, step: Array) -> Array:
+        counts: Array = busy[panel]
+        when(counts > 0)(lambda: fill_slot(step, panel))
+        return step + counts
+
+    lax.fori_loop(0, busy.shape[0], unless_idle, jnp.int32(0))
 
 
 def wait_until_empty(loop: Loop, filled: Array) -> None:

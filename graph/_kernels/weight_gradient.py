@@ -1,0 +1,65 @@
+"""A weight's gradient that leaves out the rows whose cotangent is zero, as that of padding is.
+
+They are found from the data on every step, a panel of 64 at a time, so it does not matter why they are zero.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from .._sharding import most_devices
+from . import hopper
+from .products import ALIGNED
+
+# Of the gradient, a pair of multiprocessors makes so many rows and columns at a time.
+TILE = 256
+# Ours is as fast as cuBLAS's only if each tile is a long sum, and the tiles leave little of the GPU unused.
+FEWEST_ROWS = 4096
+LEAST_FILL = 0.93
+_PANEL = 64
+
+
+def skips_rows(rows: int, shape: tuple[int, int], aval: Any) -> bool:
+    """Whether a gradient of that shape does, if it sums so many rows of an array of this type."""
+    if most_devices(aval) > 1 or rows < FEWEST_ROWS:
+        return False
+    if rows % ALIGNED or any(size % _PANEL for size in shape):  # The operands would be copied.
+        return False
+    tiles, at_once = math.prod(-(-size // TILE) for size in shape), hopper.multiprocessors() // 2
+    return math.prod(shape) / TILE**2 >= LEAST_FILL * (tiles + -tiles % at_once)
+
+
+@jax.jit
+def weight_gradient(lhs: Array, rhs: Array, cotangent: Array) -> Array:
+    """`lhs.T @ rhs` of two [*rows, *features] arrays.
+
+    One of them is linear in the `cotangent`, [*rows, features], and so has zeros in the rows where that does.
+    """
+    rows = tuple(range(cotangent.ndim - 1))
+    count = math.prod(cotangent.shape[:-1])
+
+    def plain(lhs: Array, rhs: Array, _: Array) -> list[Array]:
+        return [lax.dot_general(lhs, rhs, ((rows, rows), ((), ())), preferred_element_type=lhs.dtype)]
+
+    def native(*arrays: Array) -> list[Array]:
+        from .mosaic import idle
+
+        return [idle.summed_without_idle_rows(*(x.reshape(count, -1) for x in arrays)).reshape(shape)]
+
+    arrays, shape = (lhs, rhs, cotangent), (*lhs.shape[len(rows) :], *rhs.shape[len(rows) :])
+    if not skips_rows(count, (lhs.size // count, rhs.size // count), jax.typeof(cotangent)):
+        return plain(*arrays)[0]
+    whole = [(None,) * x.ndim for x in arrays]
+    run = jax.custom_batching.custom_vmap(hopper.on_hopper(native, plain, whole, [(None,) * len(shape)]))
+    run.def_vmap(functools.partial(_mapped, plain))
+    result: Array = run(*arrays)[0]
+    return result
+
+
+def _mapped(plain: Any, _: int, batched: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+    """A shared weight's gradient is then summed over the mapped axis, which XLA does within its matmul."""
+    return jax.vmap(plain, [0 if is_mapped else None for is_mapped in batched])(*arrays), [True]
