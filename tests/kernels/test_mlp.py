@@ -296,6 +296,23 @@ def test_tiny_activations_keep_their_digits(kernel_runs):
     assert_agrees(fn, w, dtype="bfloat16")
 
 
+# Each takes a value near 1e-9, of which `1 + x` in fp32 would keep no digit.
+OF_TINY_VALUES = {
+    "a logarithm of log1p": lambda h: jnp.log(jnp.log1p(jnp.exp(h - 20))) + 20,
+    "a root of expm1": lambda h: 1e-4 * lax.rsqrt(jnp.expm1(jnp.exp(h - 20))),
+    "a division by expm1": lambda h: 1e-9 / jnp.expm1(jnp.exp(h - 20)),
+}
+
+
+@pytest.mark.parametrize("name", OF_TINY_VALUES)
+def test_a_function_that_magnifies_a_tiny_value_agrees(name, kernel_runs):
+    assert_agrees(*of(OF_TINY_VALUES[name]), dtype="bfloat16")
+
+
+def test_a_logarithm_of_a_written_out_expm1_agrees(kernel_runs):
+    assert_agrees(*of(lambda h: jnp.log(jnp.exp(jax.nn.softplus(h)) - 1)), dtype="bfloat16")
+
+
 def test_a_gate_with_a_long_inner_axis_has_other_tiles(kernel_runs, monkeypatch):
     from amp.graph._kernels.mosaic import epilogue
 
