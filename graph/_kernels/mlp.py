@@ -26,7 +26,6 @@ from .terms import BOOL, FLOAT, INT, Term, apply, constant, pulled_back, slope
 from .weight_gradient import skips_rows, weight_gradient
 
 _NAME = "matmul_epilogue"
-_SKIPPING = ", skipping rows with no cotangent"
 # Below these, the hidden value stays in the cache, or the tiles do not fill the GPU.
 FEWEST_ROWS = 2048
 FEWEST_HIDDEN = 2**22
@@ -81,7 +80,7 @@ def _times(x: Array, weight: Array, sizes: Array | None, *, transposed: bool, wi
 def _of_weight(
     x: Array, of_product: Array, *, cotangent: Array, sizes: Array | None, transposed: bool
 ) -> Array:
-    """The `cotangent` is that of the whole MLP."""
+    """The whole MLP's `cotangent` only shows which rows may be skipped."""
     lhs, rhs = (of_product, x) if transposed else (x, of_product)
     return weight_gradient(lhs, rhs, cotangent) if sizes is None else summed_by_group(lhs, rhs, sizes)
 
@@ -158,14 +157,18 @@ def _mode(call: Call) -> str:
     has_mask = any(name.dtype == BOOL for name, _ in mlp.extras)
     work = ["bias"] * has_bias + ["activation"] + ["gate"] * (len(mlp.weights) > 1) + ["mask"] * has_mask
     listed = " and ".join(filter(None, [", ".join(work[:-1]), work[-1]]))
-    return f"with its {listed} inside the matmuls" + _SKIPPING * _skips_rows(call)
+    return f"with its {listed} inside the matmuls{_skipping(call)}"
 
 
-def _skips_rows(call: Call) -> bool:
+def _skipping(call: Call) -> str:
     mlp = call.settings
     count, (inner, columns, outer) = math.prod(mlp.hidden[:-1]), mlp.widths
-    shapes = (inner, columns * (1 + mlp.stacks)), (columns, outer)
-    return not mlp.ragged and any(skips_rows(count, shape, call.results[0]) for shape in shapes)
+    shapes = {"first": (inner, columns * (1 + mlp.stacks)), "second": (columns, outer)}
+    layers = [name for name, shape in shapes.items() if skips_rows(count, shape, call.results[0])]
+    if mlp.ragged or not layers:
+        return ""
+    whose = "the weights' gradients" if len(layers) > 1 else f"the {layers[0]} layer's weight gradient"
+    return f", skipping rows with no cotangent in {whose}"
 
 
 def _refuses(call: Call, device: Device) -> str | None:

@@ -1,6 +1,6 @@
 """A weight's gradient that leaves out the rows whose cotangent is zero, as that of padding is.
 
-They are found from the data on every step, a panel of 64 at a time, so it does not matter why they are zero.
+They are found from the data on every step, so it does not matter why they are zero.
 """
 
 import functools
@@ -20,14 +20,14 @@ TILE = 256
 # Ours is as fast as cuBLAS's only if each tile is a long sum, and the tiles leave little of the GPU unused.
 FEWEST_ROWS = 4096
 LEAST_FILL = 0.93
-_PANEL = 64
+RUN = 64  # So many consecutive rows are skipped together, and so many columns copied together.
 
 
 def skips_rows(rows: int, shape: tuple[int, int], aval: Any) -> bool:
     """Whether a gradient of that shape does, if it sums so many rows of an array of this type."""
     if most_devices(aval) > 1 or rows < FEWEST_ROWS:
         return False
-    if rows % ALIGNED or any(size % _PANEL for size in shape):  # The operands would be copied.
+    if rows % ALIGNED or any(size % RUN for size in shape):  # The operands would be copied.
         return False
     tiles, at_once = math.prod(-(-size // TILE) for size in shape), hopper.multiprocessors() // 2
     return math.prod(shape) / TILE**2 >= LEAST_FILL * (tiles + -tiles % at_once)

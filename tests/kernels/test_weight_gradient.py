@@ -96,7 +96,7 @@ SMALL = forms((2, 100), 64, 128)
 @pytest.mark.parametrize("name", SMALL)
 def test_a_padded_batch_agrees_with_fp32(name, kernel_runs, any_size):
     fn, w = SMALL[name]
-    assert rows(autocast(fn), "mlp", w)[0][1].endswith("skipping rows with no cotangent")
+    assert rows(autocast(fn), "mlp", w)[0][1].endswith("with no cotangent in the weights' gradients")
     assert_agrees(fn, w, np.arange(100) < np.array([[40], [70]]), "float16")
 
 
@@ -130,6 +130,14 @@ def test_it_takes_only_gradients_that_fill_the_gpu_and_says_so(count, width, hid
     ((made, detail),) = rows(mixed, "mlp", w)
     assert made and ("skipping" in detail) == skips
     assert uses_the_kernel(gradient(mixed, np.ones(count)), w) == skips
+
+
+@pytest.mark.parametrize(("widths", "layer"), [((1024, 256), "first"), ((256, 1024), "second")])
+def test_the_report_names_a_layer_that_skips_alone(widths, layer, one_device):
+    shapes = (4096, widths[0]), (widths[0], 4096), (4096, widths[1])
+    mixed = amp.autocast(lambda x, a, b: jax.nn.gelu(x @ a) @ b, device="H100", unfused=["centring"])
+    ((_, detail),) = rows(mixed, "mlp", *(jax.ShapeDtypeStruct(shape, "f") for shape in shapes))
+    assert detail.endswith(f"in the {layer} layer's weight gradient")
 
 
 def test_several_devices_keep_xlas_matmul(any_size, monkeypatch):

@@ -102,7 +102,7 @@ def _each_turn(block: Block, work: Callable[[_Turn], Any]) -> Any:
     """It gives the number of slots that they took."""
     tiling, (table, count), first = block.job.tiling, block.memory.spans, lax.axis_index("block")
     spans, busy = count[0], block.memory.busy
-    # Counting them here saves several launches.
+    # Each tile takes one step for each busy panel. For XLA to count those would take more launches.
     steps = None if busy is None else lax.fori_loop(0, busy.shape[0], lambda i, n: n + busy[i], jnp.int32(0))
 
     def step(number: Array, before: Array) -> Array:

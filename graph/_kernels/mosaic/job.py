@@ -33,7 +33,7 @@ class Job(NamedTuple):
     read_lines: Sequence[Array] = ()  # Operands of that kind: [tiles across, rows].
     direct: Sequence[Array] = ()  # The epilogue reads these from global memory itself.
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
-    # For each panel of the inner axis, 1 to sum it or 0 to skip it. Every span must then cover that axis.
+    # For each panel of the inner axis, 1 to sum it or 0 to skip it. Its spans are `of_rows`, untrimmed.
     busy: Array | None = None
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
     stacks: bool = False  # The first two results leave as one, [rows, 2, columns].

@@ -109,9 +109,9 @@ def fill(loop: Loop, span: Span, row: Array, column: Array, turn: Array, before:
         return
 
     def unless_idle(panel: Array, step: Array) -> Array:
-        counts: Array = busy[panel]
-        when(counts > 0)(lambda: fill_slot(step, panel))
-        return step + counts
+        is_busy: Array = busy[panel]
+        when(is_busy > 0)(lambda: fill_slot(step, panel))
+        return step + is_busy
 
     lax.fori_loop(0, busy.shape[0], unless_idle, jnp.int32(0))
 
