@@ -1,19 +1,23 @@
 """An MLP's weight gradients without the rows that have no cotangent."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from forms.mlp import case, gated, joint_under_vmap, of
-from hopper import autocast, rows, stand_ins_expected
+from hopper import autocast as centring_autocast
+from hopper import rows, stand_ins_expected
 from mixed import TOLERANCE, compiled, distance, normal
 from sharded import on_the_cpu
 
-import amp
 from amp.graph._kernels import hopper, mlp, stacks, weight_gradient
 
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
 on_hopper = pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
+# A wide last matmul would be taken for an output head.
+autocast = functools.partial(centring_autocast, unfused=["centring"])
 
 
 @pytest.fixture
@@ -124,9 +128,7 @@ def test_a_large_padded_batch_agrees_with_fp32(name):
 def test_it_takes_only_gradients_that_fill_the_gpu_and_says_so(count, width, hidden, skips, one_device):
     shapes = {"x": (count, width), "up": (width, hidden), "down": (hidden, width)}
     w = {name: jax.ShapeDtypeStruct(shape, "f") for name, shape in shapes.items()}
-    mixed = amp.autocast(
-        lambda w: jax.nn.gelu(w["x"] @ w["up"]) @ w["down"], device="H100", unfused=["centring"]
-    )
+    mixed = autocast(lambda w: jax.nn.gelu(w["x"] @ w["up"]) @ w["down"], device="H100")
     ((made, detail),) = rows(mixed, "mlp", w)
     assert made and ("skipping" in detail) == skips
     assert uses_the_kernel(gradient(mixed, np.ones(count)), w) == skips
@@ -135,7 +137,7 @@ def test_it_takes_only_gradients_that_fill_the_gpu_and_says_so(count, width, hid
 @pytest.mark.parametrize(("widths", "layer"), [((1024, 256), "first"), ((256, 1024), "second")])
 def test_the_report_names_a_layer_that_skips_alone(widths, layer, one_device):
     shapes = (4096, widths[0]), (widths[0], 4096), (4096, widths[1])
-    mixed = amp.autocast(lambda x, a, b: jax.nn.gelu(x @ a) @ b, device="H100", unfused=["centring"])
+    mixed = autocast(lambda x, a, b: jax.nn.gelu(x @ a) @ b, device="H100")
     ((_, detail),) = rows(mixed, "mlp", *(jax.ShapeDtypeStruct(shape, "f") for shape in shapes))
     assert detail.endswith(f"in the {layer} layer's weight gradient")
 
@@ -143,7 +145,7 @@ def test_the_report_names_a_layer_that_skips_alone(widths, layer, one_device):
 def test_several_devices_keep_xlas_matmul(any_size, monkeypatch):
     monkeypatch.setattr(weight_gradient, "most_devices", lambda _: 2)
     fn, w = SMALL["gate"]
-    assert not uses_the_kernel(gradient(amp.autocast(fn, device="H100"), np.ones((2, 100))), w)
+    assert not uses_the_kernel(gradient(autocast(fn, device="H100"), np.ones((2, 100))), w)
 
 
 def test_a_vmap_around_it_keeps_xlas_matmul(any_size):
