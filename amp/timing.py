@@ -1,6 +1,7 @@
 """Time steps that run asynchronously, in turns. It imports no JAX, so it serves any framework."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -35,15 +36,21 @@ def turn(step: Callable[[], object], wait: Callable[[], object], seconds: float)
 
 
 def alternate(
-    turns: Mapping[str, Callable[[], float]], rounds: int, failed: Callable[[str, Exception], None]
+    turns: Mapping[str, Callable[[], float]],
+    rounds: int,
+    failed: Callable[[str, Exception], None],
+    *,
+    shuffled: bool = False,
 ) -> dict[str, list[float]]:
     """Each one's times. They take turns, so that a drift in the device's speed falls on all alike.
 
-    One that raises is passed to `failed` and left out.
+    One that raises is passed to `failed` and left out. If `shuffled`, each round has another order, the same
+    in every run: a GPU at its power limit is faster after a pause, so no one should always follow one.
     """
     times: dict[str, list[float]] = {label: [] for label in turns}
+    orders = random.Random(0)
     for _ in range(rounds):
-        for label in list(times):
+        for label in orders.sample(list(times), len(times)) if shuffled else list(times):
             try:
                 times[label].append(turns[label]())
             except Exception as error:

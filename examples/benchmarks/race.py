@@ -90,7 +90,7 @@ class Race:
             for label in self.rows
             if label in self.running and (self.time_fp32 or label != "fp32")
         }
-        for label, times in timing.alternate(turns, rounds, self._crash).items():
+        for label, times in timing.alternate(turns, rounds, self._crash, shuffled=True).items():
             ms, spread = timing.summary(times)
             self.rows[label] |= {"ms": ms, "spread": spread, "turns": times}
             with self._attempt(label):

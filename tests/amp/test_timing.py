@@ -1,6 +1,7 @@
 """`amp.timing`, against a clock that only the steps move."""
 
 import functools
+import itertools
 import types
 
 import pytest
@@ -42,6 +43,20 @@ def test_contenders_take_turns_and_one_that_fails_drops_out():
     turns = {label: functools.partial(turn, label) for label in "abc"}
     times = timing.alternate(turns, 3, lambda label, error: failures.append((label, type(error))))
     assert times == {"a": [1, 4, 7], "c": [3, 6, 8]} and failures == [("b", MemoryError)]
+
+
+def test_shuffled_contenders_all_run_in_each_round_and_each_follows_every_other():
+    order = []
+
+    def turn(label):
+        order.append(label)
+        return ord(label)
+
+    turns = {label: functools.partial(turn, label) for label in "abc"}
+    times = timing.alternate(turns, 11, pytest.fail, shuffled=True)
+    assert list(times.items()) == [(label, [ord(label)] * 11) for label in "abc"]
+    assert all(sorted(order[i : i + 3]) == [*"abc"] for i in range(0, 33, 3))
+    assert {*itertools.pairwise(order)} >= {*itertools.permutations("abc", 2)}
 
 
 def test_the_summary_is_the_median_and_half_the_range():
