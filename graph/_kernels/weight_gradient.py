@@ -3,7 +3,6 @@
 They are found from the data on every step, so it does not matter why they are zero.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,33 +32,37 @@ def skips_rows(rows: int, shape: tuple[int, int], aval: Any) -> bool:
     return math.prod(shape) / TILE**2 >= LEAST_FILL * (tiles + -tiles % at_once)
 
 
-@jax.jit
 def weight_gradient(lhs: Array, rhs: Array, cotangent: Array) -> Array:
     """`lhs.T @ rhs` of two [*rows, *features] arrays.
 
     One of them is linear in the `cotangent`, [*rows, features], and so has zeros in the rows where that does.
     """
-    rows = tuple(range(cotangent.ndim - 1))
     count = math.prod(cotangent.shape[:-1])
+    skips = skips_rows(count, (lhs.size // count, rhs.size // count), jax.typeof(cotangent))
+    result: Array = (_skipping if skips else _plain)(lhs, rhs, cotangent)[0]
+    return result
 
-    def plain(lhs: Array, rhs: Array, _: Array) -> list[Array]:
-        return [lax.dot_general(lhs, rhs, ((rows, rows), ((), ())), preferred_element_type=lhs.dtype)]
+
+def _plain(lhs: Array, rhs: Array, cotangent: Array) -> list[Array]:
+    rows = tuple(range(cotangent.ndim - 1))
+    return [lax.dot_general(lhs, rhs, ((rows, rows), ((), ())), preferred_element_type=lhs.dtype)]
+
+
+@jax.jit  # So that equal calls share one kernel.
+def _skipping(*arrays: Array) -> Any:
+    count, shape = math.prod(arrays[-1].shape[:-1]), jax.eval_shape(_plain, *arrays)[0].shape
 
     def native(*arrays: Array) -> list[Array]:
         from .mosaic import idle
 
         return [idle.summed_without_idle_rows(*(x.reshape(count, -1) for x in arrays)).reshape(shape)]
 
-    arrays, shape = (lhs, rhs, cotangent), (*lhs.shape[len(rows) :], *rhs.shape[len(rows) :])
-    if not skips_rows(count, (lhs.size // count, rhs.size // count), jax.typeof(cotangent)):
-        return plain(*arrays)[0]
     whole = [(None,) * x.ndim for x in arrays]
-    run = jax.custom_batching.custom_vmap(hopper.on_hopper(native, plain, whole, [(None,) * len(shape)]))
-    run.def_vmap(functools.partial(_mapped, plain))
-    result: Array = run(*arrays)[0]
-    return result
+    run = jax.custom_batching.custom_vmap(hopper.on_hopper(native, _plain, whole, [(None,) * len(shape)]))
+    run.def_vmap(_mapped)
+    return run(*arrays)
 
 
-def _mapped(plain: Any, _: int, batched: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+def _mapped(_: int, batched: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
     """A shared weight's gradient is then summed over the mapped axis, which XLA does within its matmul."""
-    return jax.vmap(plain, [0 if is_mapped else None for is_mapped in batched])(*arrays), [True]
+    return jax.vmap(_plain, [0 if is_mapped else None for is_mapped in batched])(*arrays), [True]
