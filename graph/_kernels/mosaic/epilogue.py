@@ -14,7 +14,17 @@ from .job import SHAPE, Job, Tile
 from .registers import PANEL, aligned, evaluated, needs_exact_math
 from .ring import Factor
 from .staging import Piece
-from .tiling import GATED, PAIRED, SHORT, SHORT_GATED, Tiling, of_grouped_inner, of_grouped_rows, of_rows
+from .tiling import (
+    GATED,
+    LARGE,
+    PAIRED,
+    SHORT,
+    SHORT_GATED,
+    Tiling,
+    of_grouped_inner,
+    of_grouped_rows,
+    of_rows,
+)
 
 
 def inner_first(x: Array) -> Factor:
@@ -96,6 +106,20 @@ def product(
 
 def as_it_is(tile: Tile) -> None:
     tile.emit(lambda piece, _: tile.pieces_of_products(piece))
+
+
+def row_sums(name: str, lhs: Array, rhs: Array, count: Array | int, busy: Array | None = None) -> Array:
+    """`lhs.T @ rhs` over the first `count` rows, and on to the end of their panel. See `Job.busy` too."""
+    shape = (lhs.shape[1], rhs.shape[1])
+    job = Job(
+        name,
+        LARGE,
+        of_rows(LARGE, shape[0], count),
+        [jax.ShapeDtypeStruct(shape, lhs.dtype)],
+        [inner_first(lhs), inner_first(rhs)],
+        busy=busy,
+    )
+    return launch(job, as_it_is)[0]
 
 
 def group_sums(lhs: Array, rhs: Array, sizes: Array, tiling: Tiling | None = None) -> Array:

@@ -7,11 +7,11 @@ from jax import Array
 from .. import hopper
 from ..logits import Logits
 from ..terms import FLOAT
-from .epilogue import as_it_is, inner_first, right_factor
+from .epilogue import as_it_is, right_factor, row_sums
 from .gemm import launch
 from .job import Job
 from .ring import Factor
-from .tiling import LARGE, of_rows, of_shared_rows
+from .tiling import LARGE, of_shared_rows
 
 # Shares fill the GPU at most so many times, which keeps their fp32 sums under 70 MB.
 _MOST_WAVES, _MOST_SHARES = 4, 16
@@ -25,7 +25,7 @@ def of_operands(logits: Logits, gradient: Array, x: Array, weight: Array, count:
         matrix = weight if logits.transposed else weight.T
         return [gradient @ matrix, gradient.T @ x if logits.transposed else x.T @ gradient]
     factors = (gradient, x) if logits.transposed else (x, gradient)
-    return [_of_x(logits, gradient, weight, count), _of_weight(*factors, count)]
+    return [_of_x(logits, gradient, weight, count), row_sums("head_to_weight", *factors, count)]
 
 
 def shares_of_classes(rows: int, inner: int, classes: int) -> int:
@@ -55,16 +55,3 @@ def _of_x(logits: Logits, gradient: Array, weight: Array, count: Array) -> Array
     (of_x,) = launch(job, as_it_is)
     of_x = of_x.sum(0).astype(gradient.dtype) if shares > 1 else of_x
     return jnp.where(jnp.arange(rows)[:, None] < count, of_x, 0)
-
-
-def _of_weight(lhs: Array, rhs: Array, count: Array) -> Array:
-    """`lhs.T @ rhs` over the first `count` rows, and on to the end of their panel."""
-    shape = (lhs.shape[1], rhs.shape[1])
-    job = Job(
-        "head_to_weight",
-        LARGE,
-        of_rows(LARGE, shape[0], count),
-        [jax.ShapeDtypeStruct(shape, lhs.dtype)],
-        [inner_first(lhs), inner_first(rhs)],
-    )
-    return launch(job, as_it_is)[0]
