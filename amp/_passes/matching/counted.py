@@ -6,10 +6,11 @@ every finite number and its gradient finite.
 
 import functools
 import math
+from collections.abc import Callable
 
 from ...graph._index import Index
 from ...graph._ir import CAST, Node, Value
-from ...graph._kernels.terms import BOOL, Term, apply, constant, parts
+from ...graph._kernels.terms import BOOL, FLOAT, Term, apply, constant, fold, parts
 from ...lists._lists import RESHAPES
 from ..traits import is_copyable
 from .axes import Layout, axes_of, moved
@@ -111,6 +112,35 @@ class Counted:
                     return False
                 values += (operand for operand in node.inputs if operand not in values)
         return True
+
+
+def nonzero_rows(summand: Term, walk: Walk, is_by_row: Callable[[Term], bool]) -> Term:
+    """Where a sum over the classes is needed. It may hold a row's weight, as masked one-hot labels do."""
+
+    def visit(part: Term, *args: Term) -> Term:
+        """The rows in which a part may be nonzero, given those of its arguments."""
+        if part.number is not None:
+            return constant(part.number != 0, BOOL)
+        if is_by_row(part) and any(axes_of(walk.sources[name].layout) for name in part.variables):
+            if part.dtype != FLOAT:
+                return part if part.dtype == BOOL else apply("ne", part, constant(0, part.dtype))
+            if part.op == "variable":  # Read as a mask, it counts in every row if it is differentiated.
+                return walk.vector(walk.sources[part], BOOL)
+        if part.op in ("neg", "convert_element_type", "stop_gradient"):
+            return args[0]
+        if part.op in ("mul", "and"):
+            return apply("and", *args)
+        if part.op == "select_n" and part.args[0].dtype == BOOL:
+            if args[1] == NEVER:
+                return apply("and", args[0], args[2])
+            # Only a mask of whole rows tells where it is false too.
+            if args[2] == NEVER and args[0] == part.args[0]:
+                return apply("and", apply("not", args[0]), args[1])
+        if part.op in ("add", "sub", "select_n"):
+            return functools.reduce(either, args[part.op == "select_n" :])
+        return ALWAYS
+
+    return fold(summand, visit, {})
 
 
 def either(a: Term, b: Term) -> Term:

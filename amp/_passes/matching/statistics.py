@@ -24,7 +24,7 @@ from ...graph._kernels.terms import (
     variable,
 )
 from .axes import Layout, axes_of, finest, is_same, moved
-from .counted import ALWAYS
+from .counted import ALWAYS, nonzero_rows
 from .labels import one_per_row
 from .logits import DENSE, Cut, Logit, Source, Walk, scores_of
 from .pattern import Context, Mismatch
@@ -204,7 +204,7 @@ class Statistics:
             picked = apply("select_n", self._names_a_class(label), _ZERO, self._picked(extra, label))
             # Zero times NaN is NaN, whichever class the label names.
             total = apply("add", apply("add", total, picked), apply("mul", LOG_TOTAL, _ZERO))
-        return Statistic(total, layout)
+        return Statistic(total, layout, nonzero_rows(term, self._walk, self._is_by_row))
 
     def _label_in(self, test: Term) -> Term | None:
         """If it compares a label with each class's number."""
