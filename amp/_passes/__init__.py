@@ -11,6 +11,7 @@ from ..graph._verify import verify_changes
 from ..lists import Policy
 from ..lists._lists import NUMERICAL_ROUTINES, OP_NAMES
 from .fuse import fuse, pattern_names
+from .handover import with_handovers
 from .job import Calling, Job
 from .kernels import choose_kernels
 from .loops import round_once
@@ -27,7 +28,7 @@ PASSES: tuple[tuple[str, Callable[[Graph, Job], tuple[Graph, list[Outcome]]]], .
     ("assign", assign),
     ("casts", cast_as_called),
     ("fuse", fuse),
-    ("kernels", choose_kernels),
+    ("kernels", lambda graph, job: choose_kernels(with_handovers(graph, job), job)),
     ("loops", round_once),
     ("storage", lambda graph, _: (plan_recomputation(graph), [])),
 )

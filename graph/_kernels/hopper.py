@@ -1,7 +1,7 @@
 """What all of our own kernels share: where they may run, and how they are called."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -55,3 +55,16 @@ def on_hopper(
     """
     native, stand_in = (functools.partial(with_default_settings, fn) for fn in (native, stand_in))
     return on_parts(native, stand_in, operands, results)
+
+
+def unless_mapped(usual: Function, mapped: Function) -> Callable[..., list[Array]]:
+    """`usual`, but `mapped` in its place under a `vmap`. Both give a list of the same types."""
+
+    def rule(_: int, batched: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+        axes = [0 if is_mapped else None for is_mapped in batched]
+        results = jax.vmap(mapped, axes)(*arrays)
+        return results, [True] * len(results)
+
+    run = jax.custom_batching.custom_vmap(usual)
+    run.def_vmap(rule)
+    return run

@@ -15,6 +15,7 @@ from jax import Array, lax
 from .._device import Device
 from . import hopper
 from .attention.plan import arranged
+from .handover import product_and_rounded, received, rounded
 from .kernel import Call, Kernel
 from .mlp_plan import SUMS, Mlp, Part, extras_of, matrices, to_operands
 from .platforms import Exported
@@ -95,9 +96,20 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     values = _values(epilogue, extras_of(mlp, operands))
     axis = 1 - mlp.transposed[0]
     stack = [stacked(weights, axis, woven=can_weave(weights[0], axis))] if keeps and mlp.stacks else []
-    hidden, *kept = product(x, stack or weights, epilogue, values, transposed=mlp.transposed[0], sizes=sizes)
+    if stack and mlp.handed is not None:
+        stack = [received(operands[mlp.handed], *stack)]
+    masters = () if mlp.next_masters is None else operands[mlp.next_masters :]
+    if stack and masters:
+        transposed = mlp.transposed[0], mlp.next_transposed
+        made = product_and_rounded(x, stack[0], epilogue, values, masters, transposed)
+        (hidden, *kept), given = made[:-2], made[-2:]
+    else:
+        hidden, *kept = product(
+            x, stack or weights, epilogue, values, transposed=mlp.transposed[0], sizes=sizes
+        )
+        given = rounded(masters, x.dtype, transposed=mlp.next_transposed) if masters else []
     result = _times(hidden, second, sizes, transposed=mlp.transposed[1], wide=mlp.wide)
-    return [arranged(result, *mlp.result, mlp.sizes), *([hidden, *kept, *stack] if keeps else [])]
+    return [arranged(result, *mlp.result, mlp.sizes), *given, *([hidden, *kept, *stack] if keeps else [])]
 
 
 def _backward(
@@ -157,7 +169,8 @@ def _mode(call: Call) -> str:
     has_mask = any(name.dtype == BOOL for name, _ in mlp.extras)
     work = ["bias"] * has_bias + ["activation"] + ["gate"] * (len(mlp.weights) > 1) + ["mask"] * has_mask
     listed = " and ".join(filter(None, [", ".join(work[:-1]), work[-1]]))
-    return f"with its {listed} inside the matmuls{_skipping(call)}"
+    rounding = "" if mlp.next_masters is None else ", rounding the next gate's weights"
+    return f"with its {listed} inside the matmuls{rounding}{_skipping(call)}"
 
 
 def _skipping(call: Call) -> str:

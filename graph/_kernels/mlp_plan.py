@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .._varied import gradients
 from .attention.plan import Grouping, arranged
+from .handover import received
 from .products import PRODUCTS
 from .terms import FLOAT, Term, apply, substituted, variable
 
@@ -47,6 +48,11 @@ class Mlp(NamedTuple):
     # In training, a gate's weights are stacked, so that the backward pass takes two matmuls for them and not
     # four. The first input then gets the gradient of both.
     stacks: bool = False
+    # See `handover.py`. The position of the first of two operands: its stack and its second weight, rounded.
+    handed: int | None = None
+    # And of three: the next gate's fp32 weights, which it rounds. That stack and second follow its result.
+    next_masters: int | None = None
+    next_transposed: bool = False
 
     def shape(self, grouping: Grouping) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in grouping)
@@ -88,7 +94,8 @@ def _extra(mlp: Mlp, name: Term, part: Part, operands: Sequence[Array]) -> Array
 
 def matrices(mlp: Mlp, operands: Sequence[Array]) -> list[Array]:
     """The input, the second weight, and then the first ones."""
-    return [_read(mlp, part, operands) for part in (mlp.inputs[0], mlp.second, *mlp.weights)]
+    x, second, *weights = (_read(mlp, part, operands) for part in (mlp.inputs[0], mlp.second, *mlp.weights))
+    return [x, second if mlp.handed is None else received(operands[mlp.handed + 1], second), *weights]
 
 
 def extras_of(mlp: Mlp, operands: Sequence[Array]) -> dict[Term, Array]:

@@ -22,6 +22,8 @@ from .wide import wide_product
 PRODUCTS = (variable("product 0", FLOAT), variable("product 1", FLOAT))
 # The copy engine moves rows of whole 16-byte words, so `inner` and `columns` are multiples of this.
 ALIGNED = 8
+# Up to this inner size, a gate's two warpgroups take turns to multiply.
+SHORT = 3072
 
 
 class Epilogue(NamedTuple):

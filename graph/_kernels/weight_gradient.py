@@ -4,7 +4,6 @@ They are found from the data on every step, so it does not matter why they are z
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -58,11 +57,6 @@ def _skipping(*arrays: Array) -> Any:
         return [idle.summed_without_idle_rows(*(x.reshape(count, -1) for x in arrays)).reshape(shape)]
 
     whole = [(None,) * x.ndim for x in arrays]
-    run = jax.custom_batching.custom_vmap(hopper.on_hopper(native, _plain, whole, [(None,) * len(shape)]))
-    run.def_vmap(_mapped)
-    return run(*arrays)
-
-
-def _mapped(_: int, batched: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
-    """A shared weight's gradient is then summed over the mapped axis, which XLA does within its matmul."""
-    return jax.vmap(_plain, [0 if is_mapped else None for is_mapped in batched])(*arrays), [True]
+    run = hopper.on_hopper(native, _plain, whole, [(None,) * len(shape)])
+    # Under `vmap`, a shared weight's gradient is summed over the mapped axis, which XLA does in its matmul.
+    return hopper.unless_mapped(run, _plain)(*arrays)

@@ -23,6 +23,7 @@ from .registers import (
     when,
 )
 from .ring import PAIR
+from .rounding import round_share
 from .staging import Piece, Stage
 from .tiling import Span, located
 
@@ -41,9 +42,11 @@ class Memory(NamedTuple):
     direct: Any
     marks: Any
     busy: Any
+    masters: Any
     results: Any
     sums: Any  # Over every 64 rows.
     lines: Any
+    rounded: Any
 
 
 class Block(NamedTuple):
@@ -162,6 +165,10 @@ def _finish(block: Block, turn: _Turn, warpgroup: Array, epilogue: Callable[[Til
         staging.emit(stage, with_values, write_sums)
 
     products = []
+    if job.rounding:
+        tile = 2 * (lax.axis_index("block") + turn.number * block.stride) + lax.axis_index(PAIR)
+        tiles = 2 * len(job.spans.table) * block.across
+        round_share(job.rounding._replace(masters=memory.masters), memory.rounded, tile, tiles)
     if block.loop:
         ring.wait_for_turn(block.loop, warpgroup, turn.number == 0)
         products = ring.multiply(block.loop, span, warpgroup, turn.before, turn.is_last, trimmed=job.trimmed)

@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax import Array, lax
 
-from ..products import PRODUCTS, Epilogue, is_stack
+from ..products import PRODUCTS, SHORT, Epilogue, is_stack
 from ..stacks import RUN, is_woven
 from ..terms import Term
 from .gemm import launch
 from .job import SHAPE, Job, Tile
 from .registers import PANEL, aligned, evaluated, needs_exact_math
 from .ring import Factor
+from .rounding import Rounding
 from .staging import Piece
 from .tiling import (
     GATED,
     LARGE,
     PAIRED,
-    SHORT,
     SHORT_GATED,
     Tiling,
     of_grouped_inner,
@@ -59,6 +59,7 @@ def product(
     transposed: bool,
     sizes: Array | None = None,
     tiling: Tiling | None = None,
+    rounding: Rounding | None = None,
 ) -> list[Array]:
     *leading, inner = lhs.shape
     rows, columns, woven = math.prod(leading), weights[0].shape[-1 - transposed], is_woven(weights[0])
@@ -79,6 +80,7 @@ def product(
         [Factor(lhs.reshape(rows, inner), inner_first=False), *factors],
         {name: x.reshape(-1, x.shape[-1]) for name, x in values.items()},
         summed=[staged.index(term) for term in epilogue.summed],
+        rounding=rounding,
         stacks=epilogue.stacks,
         weaves=epilogue.weaves,
         clipped=sizes is not None,

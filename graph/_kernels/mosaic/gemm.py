@@ -35,7 +35,10 @@ _LIGHT_BLOCKS = 4
 
 
 def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
-    """The results, the [columns] sums and the [tiles across, rows] lines. Only spans are written."""
+    """The results, the [columns] sums, the [tiles across, rows] lines, and what it rounds on the side.
+
+    Only spans are written.
+    """
     tiling, (rows, columns), dtype = job.tiling, job.shape, job.results[0].dtype
     # Tiles overhang the result. The copy engine minds that, but ordinary loads and stores do not.
     room = (rows + -rows % 8 + tiling.height, columns + -columns % tiling.columns)
@@ -54,17 +57,20 @@ def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
         list(job.direct),
         None if job.marks is None else padded(job.marks, (across, -(-room[0] // PANEL))),
         job.busy,
+        list(job.rounding.masters) if job.rounding else [],
         [stack, *job.results[2:]] if job.stacks else [*job.results],
         [jax.ShapeDtypeStruct((spans * tiling.height // PANEL, room[1]), FLOAT) for _ in job.summed],
         [jax.ShapeDtypeStruct((across, room[0]), line) for line in job.lines],
+        job.rounding.results(dtype) if job.rounding else [],
     )
     reused = None if job.overwritten is None else list(whole).index(job.overwritten)
-    results, sums, lines = _call(job, memory, [*small, *whole], reused, epilogue)
+    results, sums, lines, rounded = _call(job, memory, [*small, *whole], reused, epilogue)
     written = (jnp.arange(spans).repeat(tiling.height // PANEL) < job.spans.used)[:, None]
     return [
         *results,
         *(jnp.where(written, x, 0).sum(0)[:columns] for x in sums),
         *(x[: -(-columns // tiling.columns), :rows] for x in lines),
+        *rounded,
     ]
 
 
@@ -91,8 +97,8 @@ def _call(
     across = -(-job.shape[1] // tiling.columns)
     blocks = hopper.multiprocessors() * (1 if multiplies else _LIGHT_BLOCKS) // (1 + paired)
     blocks = min(blocks, len(job.spans.table) * across)
-    inputs, structure = jax.tree.flatten(memory[:-3])
-    outputs = [*memory.results[reused is not None :], *memory.sums, *memory.lines]
+    inputs, structure = jax.tree.flatten(memory[:-4])
+    outputs = [*memory.results[reused is not None :], *memory.sums, *memory.lines, *memory.rounded]
 
     def kernel(*refs: Ref, buffers: Any, loaded: Ref, **rest: Any) -> None:
         given, made = jax.tree.unflatten(structure, refs[: len(inputs)]), iter(refs[len(inputs) :])
@@ -100,7 +106,7 @@ def _call(
         results += [next(made) for _ in memory.results[len(results) :]]
         if job.stacks:
             results[:1] = [results[0] if job.weaves else results[0].at[:, i] for i in (0, 1)]
-        own = Memory._make([*given, results, [next(made) for _ in memory.sums], list(made)])
+        own = Memory._make([*given, results, *([next(made) for _ in part] for part in memory[-3:])])
         loop = None
         if multiplies:
             pairs = zip(job.factors, own.factors, strict=True)
@@ -132,5 +138,4 @@ def _call(
     else:
         at = len(jax.tree.leaves(memory[:3])) + reused
         made = in_place(lambda ref: call(*inputs[:at], ref, *inputs[at + 1 :]), inputs[at])
-    sums = len(memory.results) + len(memory.sums)
-    return made[: len(memory.results)], made[len(memory.results) : sums], made[sums:]
+    return jax.tree.unflatten(jax.tree.structure(memory[-4:]), made)

@@ -12,6 +12,7 @@ from .registers import (
     cut_off,
 )
 from .ring import Factor
+from .rounding import Rounding
 from .staging import Piece
 from .tiling import Spans, Tiling
 
@@ -35,6 +36,7 @@ class Job(NamedTuple):
     marks: Array | None = None  # An integer for every 64 rows of each tile: [tiles across, rows / 64].
     # For each panel of the inner axis, 1 to sum it or 0 to skip it. Its spans are `of_rows`, untrimmed.
     busy: Array | None = None
+    rounding: Rounding | None = None  # Work on the side. It needs paired tiles, and all of its spans in use.
     overwritten: Term | None = None  # A whole value, in whose memory the first result is left.
     stacks: bool = False  # The first two results leave as one, [rows, 2, columns].
     weaves: bool = False  # And that one is [rows, 2 * columns], a panel of each in turn.

@@ -45,7 +45,7 @@ PAIRED = Tiling(paired=True)
 # along the inner axis.
 GATED = Tiling(64, 128, together=True, buffers=3)
 # These tiles take turns, but read more for each multiplication. So they gain only on a short inner axis.
-SHORT_GATED, SHORT = Tiling(128, 64, paired=True, buffers=3), 3072
+SHORT_GATED = Tiling(128, 64, paired=True, buffers=3)
 # For a long inner axis and no epilogue. It reads the least for each multiplication.
 LARGE = Tiling(64, 256, together=True, paired=True, buffers=2)
 # For a job with nothing to multiply, which goes through memory in order.
