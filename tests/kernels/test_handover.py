@@ -166,7 +166,7 @@ def test_under_vmap_no_weight_is_copied_for_each_example(any_size):
     forward = jax.jit(jax.vmap(autocast(fn), (None, 0)))
     with on_the_cpu():
         text = forward.lower(layers, x).compile().as_text()
-    assert "[7,20,192]" in text and "[7,192,64]" not in text
+    assert "192,64]" in text and "[7,192,64]" not in text
 
 
 def test_the_next_gate_reads_what_is_handed_over_and_not_its_own_casts(any_size):
