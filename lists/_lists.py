@@ -237,6 +237,8 @@ FUSIONS = (
 )
 # A precision rule, which reports list beside the fusions and `unfused` can switch off.
 CENTRING = "centring"
+# So is one MLP's kernel rounding the weights of the next.
+HANDOVER = "handover"
 
 # Ops whose result holds their operand's elements, rearranged or repeated.
 RESHAPES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})

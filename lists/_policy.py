@@ -8,7 +8,7 @@ from typing import Any
 
 from ._errors import OptionError, bad_option, did_you_mean
 from ._file import file_error, read_fields, to_toml, write_atomically
-from ._lists import CENTRING, FUSIONS, family_of
+from ._lists import CENTRING, FUSIONS, HANDOVER, family_of
 from ._selector import parse
 
 _DTYPES = {
@@ -130,7 +130,7 @@ def _selectors(option: str, given: Iterable[str]) -> tuple[str, ...]:
 
 
 def _kinds(given: Iterable[str]) -> tuple[str, ...]:
-    kinds, known = _texts("unfused", given, '["attention"]'), (*FUSIONS, CENTRING)
+    kinds, known = _texts("unfused", given, '["attention"]'), (*FUSIONS, CENTRING, HANDOVER)
     for kind in kinds:
         if kind not in known:
             cause = f"Unknown kind of fusion {kind!r}.{did_you_mean(kind.lower(), known)}"

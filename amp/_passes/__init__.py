@@ -23,12 +23,19 @@ from .precision.overrides import FULL_PRECISION, REWRITTEN, Ask, Overrides, Sele
 from .precision.provenance import find_provenances
 from .recompute import plan_recomputation
 
+
+def _kernels(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
+    graph, handovers = with_handovers(graph, job)
+    graph, choices = choose_kernels(graph, job)
+    return graph, choices + handovers
+
+
 # By the name of the stage that each leaves behind. A pass also gives its rows for the report.
 PASSES: tuple[tuple[str, Callable[[Graph, Job], tuple[Graph, list[Outcome]]]], ...] = (
     ("assign", assign),
     ("casts", cast_as_called),
     ("fuse", fuse),
-    ("kernels", lambda graph, job: choose_kernels(with_handovers(graph, job), job)),
+    ("kernels", _kernels),
     ("loops", round_once),
     ("storage", lambda graph, _: (plan_recomputation(graph), [])),
 )

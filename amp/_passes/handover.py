@@ -1,13 +1,10 @@
 """Having each large gate's kernel round the weights of the next. See `graph/_kernels/handover.py`."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
-
-from jax import lax
 
 from ..graph._builder import GraphBuilder
 from ..graph._index import Index
@@ -18,14 +15,16 @@ from ..graph._kernels.mlp_plan import Mlp, Part
 from ..graph._kernels.products import SHORT
 from ..graph._kernels.stacks import RUN
 from ..graph._sharding import most_devices
+from ..lists._lists import HANDOVER
 from .job import Job
 from .kernels import first_to_accept
+from .outcome import Outcome
 from .precision.rules import recorded
 
 # With fewer rows or a shorter sum, a warpgroup does not wait for long enough.
 FEWEST_ROWS = 4096
 FEWEST_FEATURES = 1536
-_REASON = "the next gate's weights are rounded during this one's matmul"
+_DETAIL = "its weights are rounded inside the kernel of the gate before it"
 
 
 class _Weight(NamedTuple):
@@ -33,33 +32,60 @@ class _Weight(NamedTuple):
     is_turned: bool  # The MLP is given its transposition.
 
 
-def with_handovers(graph: Graph, job: Job) -> Graph:
+def with_handovers(graph: Graph, job: Job) -> tuple[Graph, list[Outcome]]:
     """Only in the outermost body: a loop or a checkpoint would have to keep what is handed over."""
-    index = Index(graph)
-    gates = [node for node in graph.nodes if _is_large_gate(node, job)]
-    weights = {node: _weights(node, index) for node in gates}
-    pairs = itertools.pairwise(gates)
-    followers = {a: b for a, b in pairs if weights[b] and _has_time(_settings(a), _settings(b))}
+    index, followers, outcomes = Index(graph), dict[Node, Node](), list[Outcome]()
+    before = _gates_before(graph, job)
+    weights = {node: _weights(node, index) for node in before}
+    for node, giver in before.items():
+        if giver is not None:
+            refusal = _refusal(giver, node, weights[node], giver in followers, job)
+            outcomes.append(Outcome(HANDOVER, node.origin, refusal is None, refusal or _DETAIL))
+            followers |= {} if refusal else {giver: node}
     if not followers:
-        return graph
-    builder, handed = GraphBuilder(), dict[Node, Sequence[Value]]()
+        return graph, outcomes
+    nodes, handed = list[Node](), dict[Node, Sequence[Value]]()
     for node in graph.nodes:
-        if node not in followers and node not in handed:
-            builder.add(node)
-            continue
-        own = _with_settings(node, _as_stored(_settings(node), weights[node]))
+        own, later = node, followers.get(node)
+        # One that only gives reads its weights as the others do, so that they all share their kernels.
+        if later or node in handed:
+            own = _with_settings(node, _as_stored(_settings(node), weights[node]))
         if node in handed:
-            own = _receiving(own, _without_gradient(builder, node, handed[node]))
-        if (later := followers.get(node)) is not None:
-            masters = _without_gradient(builder, node, [weight.master for weight in weights[later]])
-            own = _giving(own, masters, _as_stored(_settings(later), weights[later]).transposed[0])
+            own = _receiving(own, handed[node])
+        if later:
+            transposed = _as_stored(_settings(later), weights[later]).transposed[0]
+            own = _giving(own, [weight.master for weight in weights[later]], transposed)
             handed[later] = own.outputs[-2:]
-        builder.add(own)
-    return replace(graph, nodes=builder.build().nodes)
+        nodes.append(own)
+    return replace(graph, nodes=tuple(nodes)), outcomes
 
 
-def _without_gradient(builder: GraphBuilder, beside: Node, values: Sequence[Value]) -> Sequence[Value]:
-    return recorded(builder, beside, _REASON, lambda *arrays: lax.stop_gradient(arrays), *values)
+def _gates_before(graph: Graph, job: Job) -> dict[Node, Node | None]:
+    """For each large gate, the last that it depends on. Any other might run only to hand something over."""
+    gates: list[Node] = []
+    before: dict[Node, Node | None] = {}
+    latest: dict[Value, int] = {}
+    for node in graph.nodes:
+        last = max((latest.get(value, -1) for value in node.inputs), default=-1)
+        if _is_large_gate(node, job):
+            before[node], last = gates[last] if last >= 0 else None, len(gates)
+            gates.append(node)
+        latest.update(dict.fromkeys(node.outputs, last))
+    return before
+
+
+def _refusal(giver: Node, node: Node, weights: Sequence[_Weight], is_busy: bool, job: Job) -> str | None:
+    if HANDOVER in job.policy.unfused:
+        return f"unfused={HANDOVER!r} switches it off"
+    if not weights:
+        return (
+            "its weights are not three whole fp32 arguments, read here alone, with the gate's two laid alike"
+        )
+    if giver.inputs[0].dtype != node.inputs[0].dtype:
+        return "the gate before it has another dtype"
+    if is_busy or not _has_time(_settings(giver), _settings(node)):
+        return "the gate before it has too little time to spare"
+    return None
 
 
 def _settings(node: Node) -> Mlp:
@@ -82,27 +108,33 @@ def _is_large_gate(node: Node, job: Job) -> bool:
     )
 
 
-def _has_time(mlp: Mlp, later: Mlp) -> bool:
-    """For three weights as large as its first one, if it has the fewest rows."""
-    inner, columns, outer = later.widths
-    return FEWEST_ROWS * columns * (2 * inner + outer) <= 3 * math.prod(mlp.hidden) * mlp.widths[0]
+def _has_time(giver: Mlp, mlp: Mlp) -> bool:
+    """The wait grows with the giver's FLOPs. At `FEWEST_ROWS`, it is enough for an MLP of that size."""
+    inner, columns, outer = mlp.widths
+    return FEWEST_ROWS * columns * (2 * inner + outer) <= 3 * math.prod(giver.hidden) * giver.widths[0]
 
 
 def _weights(node: Node, index: Index) -> list[_Weight]:
-    """All three, or none. Any but a whole fp32 argument would be copied, and a shared one rounded twice."""
-    mlp, found = _settings(node), []
-    for part in (*mlp.weights, mlp.second):
-        value, ops = node.inputs[part.position], []
-        while len(index.readers[value]) == 1 and (maker := index.producers.get(value)):
-            if maker.op not in (CAST, "transpose") or len(value.shape) != 2 or "shape" in maker.attrs:
-                return []
-            ops.append(maker.op if maker.attrs.get("permutation") != (0, 1) else "")
-            value = maker.inputs[0]
-        is_master = isinstance(value, Input) and value.dtype == FLOAT32 and len(index.readers[value]) == 1
-        if not is_master or ops.count(CAST) != 1 or part.starts or part.given != part.wanted:
-            return []
-        found.append(_Weight(value, ops.count("transpose") % 2 == 1))
-    return found if found[0].is_turned == found[1].is_turned else []
+    """All three, or none."""
+    mlp = _settings(node)
+    parts = (*mlp.weights, mlp.second)
+    found = [weight for part in parts if (weight := _weight(node.inputs[part.position], part, index))]
+    return found if len(found) == len(parts) and found[0].is_turned == found[1].is_turned else []
+
+
+def _weight(value: Value, part: Part, index: Index) -> _Weight | None:
+    """Any but a whole argument would have to be stored in fp32 first, and a shared one be rounded twice."""
+    if part.starts or part.given != part.wanted or len(value.shape) != 2:
+        return None
+    casts, is_turned = 0, False
+    while len(index.readers[value]) == 1 and (maker := index.producers.get(value)):
+        if maker.op not in (CAST, "transpose") or "shape" in maker.attrs:
+            return None
+        casts += maker.op == CAST
+        is_turned ^= maker.op == "transpose" and tuple(maker.attrs["permutation"]) == (1, 0)
+        value = maker.inputs[0]
+    is_master = isinstance(value, Input) and value.dtype == FLOAT32 and len(index.readers[value]) == 1
+    return _Weight(value, is_turned) if is_master and casts == 1 else None
 
 
 def _as_stored(mlp: Mlp, weights: Sequence[_Weight]) -> Mlp:
@@ -134,7 +166,9 @@ def _giving(node: Node, masters: Sequence[Value], transposed: bool) -> Node:
     assert node.fused is not None and node.decision is not None
     (body,), inner, call = node.bodies, GraphBuilder(), node.fused.call
     fn = functools.partial(rounded, dtype=node.inputs[0].dtype, transposed=transposed)
-    made = recorded(inner, node, _REASON, lambda *given: fn(given), *body.inputs[first : first + 3])
+    made = recorded(
+        inner, node, "rounded for the next gate", lambda *given: fn(given), *body.inputs[first : first + 3]
+    )
     outputs = (*node.outputs, *(Value(value.aval) for value in made))
     settings = call.settings._replace(next_masters=first, next_transposed=transposed)
     call = call._replace(settings=settings, results=tuple(value.aval for value in outputs))

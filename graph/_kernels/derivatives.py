@@ -9,11 +9,12 @@ it is the kernel's backward function.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -23,13 +24,19 @@ from .twofold import differentiated_as
 
 
 def with_derivatives(
-    body: Function, forward: Function, backward: Function, results: int, alone: Function | None = None
+    body: Function,
+    forward: Function,
+    backward: Function,
+    results: int,
+    alone: Function | None = None,
+    aside: Collection[int] = (),
 ) -> Function:
     """`body(*operands)`, a list of so many `results`, computed by a kernel.
 
     `forward(*operands)` gives the results and then the residuals, and
     `backward(wanted, operands, residuals, cotangents)` gets a cotangent for each float result.
     Where nothing is differentiated, `alone(*operands)` gives the results in place of `forward`.
+    The operands that are `aside` get no gradient and are not kept: the derivatives see zeros in their places.
     """
 
     def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -40,8 +47,14 @@ def with_derivatives(
         values, residuals = outputs[:results], outputs[results:]
         floats = list(map(_is_float, values))
 
+        shapes = {i: operands[i].shape for i in aside}
+        kept = [np.zeros((), x.dtype) if i in aside else x for i, x in enumerate(operands)]
+
+        def whole(given: Sequence[Any]) -> list[Any]:
+            return [jnp.broadcast_to(x, shapes[i]) if i in aside else x for i, x in enumerate(given)]
+
         def float_body(*given: Any) -> list[Any]:
-            return select(body(*given), floats)
+            return select(body(*whole(given)), floats)
 
         # `known` is what the linear map depends on: the operands, then the residuals.
         def push_forward(known: Sequence[Any], directions: Sequence[Any]) -> Any:
@@ -49,14 +62,14 @@ def with_derivatives(
             return jax.jvp(of_varied(float_body, known[:count], varied), point, list(directions))[1]
 
         def pull_back_by_kernel(known: Sequence[Any], cotangents: list[Any]) -> Any:
-            return backward(varied, known[:count], known[count:], cotangents)
+            return backward(varied, whole(known[:count]), known[count:], cotangents)
 
         def pull_back_by_body(known: Sequence[Any], cotangents: list[Any]) -> Any:
             return gradients(float_body, known[:count], varied, cotangents)
 
         moved = iter(
             _LINEAR.bind(
-                *operands,
+                *kept,
                 *residuals,
                 *select(tangents, varied),
                 known=count + len(residuals),
@@ -72,7 +85,9 @@ def with_derivatives(
 
     function = jax.custom_jvp(lambda *operands: (alone or forward)(*operands)[:results])
     function.defjvp(jvp, symbolic_zeros=True)
-    return function
+    return lambda *operands: function(
+        *(jax.lax.stop_gradient(x) if i in aside else x for i, x in enumerate(operands))
+    )
 
 
 def _is_float(x: Any) -> bool:

@@ -1,7 +1,7 @@
 """A kernel as a record, and the one place that gives it derivatives and sharding."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class Kernel:
             only where one launch writes both, so that XLA cannot drop them.
         exported: When `jax.export` can hold its GPU call. Otherwise an exported call runs the body or, if it
             is differentiated, the plain JAX that stands in for the kernel on other platforms.
+        aside: `aside(settings)` gives the positions of operands that get no gradient, and need not be kept.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Kernel:
     rounds_to: Any = None
     results_only: Callable[..., Sequence[Array]] | None = None
     exported: Exported = Exported.ALWAYS
+    aside: Callable[[Any], Collection[int]] = lambda settings: ()
 
 
 def launch(kernel: Kernel, call: Call, body: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
@@ -79,7 +81,7 @@ def launch(kernel: Kernel, call: Call, body: Callable[..., list[Any]], operands:
         alone: Function = functools.partial(forward, fn=kernel.results_only or kernel.forward)
         if kernel.exported is not Exported.ALWAYS:
             alone = _or_body(kernel, call, alone, body, operands)
-        run = with_derivatives(body, forward, backward, len(call.results), alone)
+        run = with_derivatives(body, forward, backward, len(call.results), alone, kernel.aside(call.settings))
     return with_result_sharding(run, [aval.sharding for aval in call.results] if axes else None)(*operands)
 
 

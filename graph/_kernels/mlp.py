@@ -96,9 +96,9 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     values = _values(epilogue, extras_of(mlp, operands))
     axis = 1 - mlp.transposed[0]
     stack = [stacked(weights, axis, woven=can_weave(weights[0], axis))] if keeps and mlp.stacks else []
-    if stack and mlp.handed is not None:
-        stack = [received(operands[mlp.handed], *stack)]
-    masters = () if mlp.next_masters is None else operands[mlp.next_masters :]
+    handed, masters = ([operands[i] for i in positions] for positions in mlp.side_operands)
+    if stack and handed:
+        stack, second = [received(handed[0], *stack)], received(handed[1], second)
     if stack and masters:
         transposed = mlp.transposed[0], mlp.next_transposed
         made = product_and_rounded(x, stack[0], epilogue, values, masters, transposed)
@@ -109,7 +109,8 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
         )
         given = rounded(masters, x.dtype, transposed=mlp.next_transposed) if masters else []
     result = _times(hidden, second, sizes, transposed=mlp.transposed[1], wide=mlp.wide)
-    return [arranged(result, *mlp.result, mlp.sizes), *given, *([hidden, *kept, *stack] if keeps else [])]
+    residuals = [hidden, *kept, *stack, *[second] * bool(handed)] if keeps else []
+    return [arranged(result, *mlp.result, mlp.sizes), *given, *residuals]
 
 
 def _backward(
@@ -121,6 +122,7 @@ def _backward(
 ) -> list[Array]:
     x, second, *weights = matrices(mlp, operands)
     (hidden, *kept), sizes = residuals, _group_sizes(mlp, operands)
+    second = second if mlp.handed is None else kept.pop()
     stack = kept.pop() if mlp.stacks else None
     cotangent = arranged(cotangents[0].astype(x.dtype), *mlp.result[::-1], mlp.sizes)
     extras = extras_of(mlp, operands)
@@ -169,8 +171,7 @@ def _mode(call: Call) -> str:
     has_mask = any(name.dtype == BOOL for name, _ in mlp.extras)
     work = ["bias"] * has_bias + ["activation"] + ["gate"] * (len(mlp.weights) > 1) + ["mask"] * has_mask
     listed = " and ".join(filter(None, [", ".join(work[:-1]), work[-1]]))
-    rounding = "" if mlp.next_masters is None else ", rounding the next gate's weights"
-    return f"with its {listed} inside the matmuls{rounding}{_skipping(call)}"
+    return f"with its {listed} inside the matmuls{_skipping(call)}"
 
 
 def _skipping(call: Call) -> str:
@@ -213,4 +214,5 @@ EPILOGUES = Kernel(
     lambda: hopper.runs_here(),
     results_only=_results_only,
     exported=Exported.NEVER,
+    aside=lambda mlp: {i for positions in mlp.side_operands for i in positions},
 )

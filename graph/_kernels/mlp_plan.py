@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from .._varied import gradients
 from .attention.plan import Grouping, arranged
-from .handover import received
 from .products import PRODUCTS
 from .terms import FLOAT, Term, apply, substituted, variable
 
@@ -54,6 +53,14 @@ class Mlp(NamedTuple):
     next_masters: int | None = None
     next_transposed: bool = False
 
+    @property
+    def side_operands(self) -> tuple[range, range]:
+        """The positions of what it is handed, and of the next gate's weights."""
+        handed = range(0) if self.handed is None else range(self.handed, self.handed + 2)
+        return handed, range(0) if self.next_masters is None else range(
+            self.next_masters, self.next_masters + 3
+        )
+
     def shape(self, grouping: Grouping) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in grouping)
 
@@ -94,8 +101,7 @@ def _extra(mlp: Mlp, name: Term, part: Part, operands: Sequence[Array]) -> Array
 
 def matrices(mlp: Mlp, operands: Sequence[Array]) -> list[Array]:
     """The input, the second weight, and then the first ones."""
-    x, second, *weights = (_read(mlp, part, operands) for part in (mlp.inputs[0], mlp.second, *mlp.weights))
-    return [x, second if mlp.handed is None else received(operands[mlp.handed + 1], second), *weights]
+    return [_read(mlp, part, operands) for part in (mlp.inputs[0], mlp.second, *mlp.weights)]
 
 
 def extras_of(mlp: Mlp, operands: Sequence[Array]) -> dict[Term, Array]:

@@ -98,8 +98,8 @@ def gradient(fn):
     return jax.value_and_grad(lambda *args: jnp.sum(jnp.square(fn(*args))), (0, 1))
 
 
-def giving(fn, *args):
-    return ["rounding the next gate's weights" in detail for _, detail in rows(fn, "mlp", *args)]
+def handed(fn, *args):
+    return [made for made, _ in rows(fn, "handover", *args)]
 
 
 def assert_agrees(fn, transform, *args, dtype="float16"):
@@ -115,7 +115,7 @@ X = normal(20, 2, 20, 64)
 @pytest.mark.parametrize("name", LINEAR)
 def test_a_network_agrees_with_fp32(name, kernel_runs, any_size):
     fn, layers = network(name)
-    assert giving(autocast(fn), layers, X) == [True, True, False]
+    assert handed(autocast(fn), layers, X) == [True, True]
     assert_agrees(fn, gradient, layers, X)
 
 
@@ -123,7 +123,7 @@ def test_a_network_agrees_with_fp32(name, kernel_runs, any_size):
 @pytest.mark.parametrize("name", ["in, out", "transposed"])
 def test_a_large_network_agrees_with_fp32(name):
     (fn, layers), x = network(name, 1536, (1024, 960)), normal(20, 4, 1026, 1536)
-    assert giving(autocast(fn), layers, x) == [True, False]
+    assert handed(autocast(fn), layers, x) == [True]
     assert_agrees(fn, gradient, layers, x, dtype="bfloat16")
 
 
@@ -163,7 +163,8 @@ def test_it_composes(name, any_size):
 
 def test_under_vmap_no_weight_is_copied_for_each_example(any_size):
     (fn, layers), x = network(), normal(20, 7, 20, 64)
-    forward = jax.jit(jax.vmap(autocast(fn), (None, 0)))
+    mapped = jax.vmap(autocast(fn), (None, 0))
+    forward = jax.jit(lambda *args: jax.vjp(mapped, *args)[0])
     with on_the_cpu():
         text = forward.lower(layers, x).compile().as_text()
     assert "192,64]" in text and "[7,192,64]" not in text
@@ -194,7 +195,7 @@ def test_the_next_gate_reads_what_is_handed_over_and_not_its_own_casts(any_size)
 )
 def test_only_a_gate_that_waits_long_enough_rounds(count, width, hidden, gives, one_device):
     fn, layers = network(width=width, hidden=hidden, make=shape_only)
-    assert giving(autocast(fn), layers, shape_only(0, count, width)) == [gives, False]
+    assert any(handed(autocast(fn), layers, shape_only(0, count, width))) == gives
 
 
 @pytest.mark.parametrize(
@@ -208,10 +209,44 @@ def test_only_a_gate_that_waits_long_enough_rounds(count, width, hidden, gives, 
 )
 def test_shared_computed_sliced_and_unevenly_transposed_weights_are_left_to_xla(given, any_size):
     fn, layers = network(hidden=(128, 128, 192))
-    assert giving(autocast(lambda w, x: fn(given(w), x)), layers, X) == [False, False]
+    assert handed(autocast(lambda w, x: fn(given(w), x)), layers, X) == [False]
 
 
 def test_nothing_is_handed_over_among_several_devices(any_size, monkeypatch):
     monkeypatch.setattr(planning, "most_devices", lambda _: 2)
     fn, layers = network()
-    assert giving(autocast(fn), layers, X) == [False] * 3
+    assert handed(autocast(fn), layers, X) == []
+
+
+def test_a_gate_of_another_dtype_hands_nothing_over(any_size):
+    fn, (first, second) = network(hidden=(128, 128))
+
+    def both(joint, down, second, x):
+        gate, up = jnp.split(x.astype(joint.dtype) @ joint, 2, -1)
+        return fn([second], x + (jax.nn.silu(gate) * up) @ down)
+
+    stored = (jnp.asarray(w, jnp.bfloat16) for w in (np.hstack(first[:2]), first[2]))
+    found = rows(autocast(both, dtype="float16"), "handover", *stored, second, X)
+    assert found == [(False, "the gate before it has another dtype")]
+
+
+def test_a_gate_hands_over_only_to_one_that_depends_on_it(any_size):
+    fn, layers = network(hidden=(128,) * 3)
+    assert handed(autocast(lambda w, x: [fn([layer], x) for layer in w]), layers, X) == []
+    forked = autocast(lambda w, x: [fn([w[1]], h := fn(w[:1], x)), fn([w[2]], h)])
+    assert handed(forked, layers, X) == [True, False]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_the_backward_pass_keeps_no_more_than_a_half_copy_of_the_second_weights(wrap, any_size):
+    fn, layers = network()
+
+    def kept(**options):
+        mixed = wrap(centring_autocast(fn, **options))
+        with on_the_cpu():
+            arguments = jax.device_put((layers, X))
+            arrays = jax.tree.leaves(jax.vjp(mixed, *arguments)[1])
+        return sum(x.nbytes for x in arrays if x.ndim)
+
+    assert handed(centring_autocast(fn, unfused=["handover"]), layers, X) == [False, False]
+    assert kept() - kept(unfused=["handover"]) == sum(2 * down.size for *_, down in layers[1:])

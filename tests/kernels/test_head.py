@@ -233,6 +233,7 @@ def inside(weigh):
         (inside(lambda hot, log, y: log * (hot * (y > 9))), True),
         (inside(lambda hot, log, y: optax.smooth_labels(hot, 0.1) * log * jnp.sin(y // 9)), True),
         (inside(lambda hot, log, y: jnp.where(y > 9, 0, hot * log)), True),
+        (inside(lambda hot, log, y: hot * (y > 9) / (y > 9).sum() * log), True),
         (inside(lambda hot, log, y: jnp.where((hot > 0) & (y > 9), log, 0)), True),
         (inside(lambda hot, log, y: hot * log * (y > 30) + 0.1 * log * (y < 9)), True),
         (lambda x, y: soft_loss(x[:, :-1], one_hot(x, y[:, 1:]) * (y[:, 1:, None] % 3)), True),

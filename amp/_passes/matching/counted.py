@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ...graph._index import Index
 from ...graph._ir import CAST, Node, Value
+from ...graph._kernels.head import STATISTICS
 from ...graph._kernels.terms import BOOL, FLOAT, Term, apply, constant, fold, parts
 from ...lists._lists import RESHAPES
 from ..traits import is_copyable
@@ -28,7 +29,12 @@ _FURTHEST = 4 * MOST_READERS
 
 
 def is_tame(term: Term) -> bool:
-    return all(part.op in _TAME for part in parts(term) if part.args)
+    """In the head's statistics, which are all that differs in a skipped row."""
+    return all(
+        part.op in _TAME or (part.op == "div" and part.args[1].variables.isdisjoint(STATISTICS))
+        for part in parts(term)
+        if part.args
+    )
 
 
 def is_live(node: Node, index: Index) -> bool:
@@ -126,18 +132,20 @@ def nonzero_rows(summand: Term, walk: Walk, is_by_row: Callable[[Term], bool]) -
                 return part if part.dtype == BOOL else apply("ne", part, constant(0, part.dtype))
             if part.op == "variable":  # Read as a mask, it counts in every row if it is differentiated.
                 return walk.vector(walk.sources[part], BOOL)
-        if part.op in ("neg", "convert_element_type", "stop_gradient"):
+        if part.op in ("neg", "div", "convert_element_type", "stop_gradient"):
             return args[0]
         if part.op in ("mul", "and"):
             return apply("and", *args)
         if part.op == "select_n" and part.args[0].dtype == BOOL:
-            if args[1] == NEVER:
-                return apply("and", args[0], args[2])
-            # Only a mask of whole rows tells where it is false too.
-            if args[2] == NEVER and args[0] == part.args[0]:
-                return apply("and", apply("not", args[0]), args[1])
-        if part.op in ("add", "sub", "select_n"):
-            return functools.reduce(either, args[part.op == "select_n" :])
+            mask, if_false, if_true = args
+            if if_false == NEVER:
+                return apply("and", mask, if_true)
+            # A mask of whole rows is its own answer, and only such a one also tells where it is false.
+            if if_true == NEVER and mask == part.args[0]:
+                return apply("and", apply("not", mask), if_false)
+            return either(if_false, if_true)
+        if part.op in ("add", "sub"):
+            return either(*args)
         return ALWAYS
 
     return fold(summand, visit, {})

@@ -32,6 +32,8 @@ _SHARED_BYTES = 226 * 1024
 _MOST_SLOTS = 8
 # With nothing to multiply, a thread block is one warpgroup, and so many share a multiprocessor.
 _LIGHT_BLOCKS = 4
+# The fields of `Memory` before its results are read, and those after them are written.
+_INPUTS = Memory._fields.index("results")
 
 
 def launch(job: Job, epilogue: Callable[[Tile], None]) -> list[Array]:
@@ -97,7 +99,7 @@ def _call(
     across = -(-job.shape[1] // tiling.columns)
     blocks = hopper.multiprocessors() * (1 if multiplies else _LIGHT_BLOCKS) // (1 + paired)
     blocks = min(blocks, len(job.spans.table) * across)
-    inputs, structure = jax.tree.flatten(memory[:-4])
+    inputs, structure = jax.tree.flatten(memory[:_INPUTS])
     outputs = [*memory.results[reused is not None :], *memory.sums, *memory.lines, *memory.rounded]
 
     def kernel(*refs: Ref, buffers: Any, loaded: Ref, **rest: Any) -> None:
@@ -106,7 +108,7 @@ def _call(
         results += [next(made) for _ in memory.results[len(results) :]]
         if job.stacks:
             results[:1] = [results[0] if job.weaves else results[0].at[:, i] for i in (0, 1)]
-        own = Memory._make([*given, results, *([next(made) for _ in part] for part in memory[-3:])])
+        own = Memory._make([*given, results, *([next(made) for _ in part] for part in memory[_INPUTS + 1 :])])
         loop = None
         if multiplies:
             pairs = zip(job.factors, own.factors, strict=True)
@@ -138,4 +140,4 @@ def _call(
     else:
         at = len(jax.tree.leaves(memory[:3])) + reused
         made = in_place(lambda ref: call(*inputs[:at], ref, *inputs[at + 1 :]), inputs[at])
-    return jax.tree.unflatten(jax.tree.structure(memory[-4:]), made)
+    return jax.tree.unflatten(jax.tree.structure(memory[_INPUTS:]), made)
