@@ -109,9 +109,10 @@ def peak_and_total(x: Array, in_pieces: bool) -> tuple[Array, Array]:
         return peak, jnp.sum(jnp.exp(x - peak[..., None]), -1)
 
     def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        gap = a[0] - b[0] if in_pieces else jnp.where(a[0] == b[0], 0, a[0] - b[0])
+        """`jnp.where` would be a call, and XLA crashes on an unread reduction that holds one."""
+        gap = a[0] - b[0] if in_pieces else lax.select(a[0] == b[0], lax.full_like(a[0], 0), a[0] - b[0])
         shrink = jnp.exp(-jnp.abs(gap))
-        return jnp.maximum(a[0], b[0]), jnp.where(gap > 0, a[1] + b[1] * shrink, a[1] * shrink + b[1])
+        return jnp.maximum(a[0], b[0]), lax.select(gap > 0, a[1] + b[1] * shrink, a[1] * shrink + b[1])
 
     pairs = x, jnp.ones_like(x)
     if in_pieces:

@@ -291,6 +291,15 @@ def test_a_weight_of_zero_still_gets_its_gradient(fn, transform, any_size):
     assert distance(*(compiled(transform(f))(*args) for f in (mixed, fn))) < TOLERANCE["float16"]
 
 
+def test_a_gradient_that_does_not_read_the_logsumexp_compiles(any_size):
+    def fn(weights, w, y):
+        return (logsumexp(x := w[0] @ w[1], -1) - (x * one_hot(x, y) * weights[..., None]).sum(-1)).sum()
+
+    _, w, labels = small_head(None)
+    args, mixed = (np.float32(labels > 20), w, labels), autocast(fn, dtype="float16")
+    assert distance(*(compiled(jax.grad(f))(*args) for f in (mixed, fn))) < TOLERANCE["float16"]
+
+
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
 @pytest.mark.parametrize("fn", [weighted, weighted_labels])
 def test_junk_in_a_row_that_does_not_count_still_shows(fn, junk, any_size):
