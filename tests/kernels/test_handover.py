@@ -122,7 +122,7 @@ def test_a_network_agrees_with_fp32(name, kernel_runs, any_size):
 @on_hopper
 @pytest.mark.parametrize("name", ["in, out", "transposed"])
 def test_a_large_network_agrees_with_fp32(name):
-    (fn, layers), x = network(name, 1536, (1024, 960)), normal(20, 4, 1026, 1536)
+    (fn, layers), x = network(name, 1536, (1152, 1088)), normal(20, 4, 1026, 1536)
     assert handed(autocast(fn), layers, x) == [True]
     assert_agrees(fn, gradient, layers, x, dtype="bfloat16")
 
