@@ -6,9 +6,13 @@ import pytest
 
 import amp
 from amp.graph._device import default_device
+from amp.graph._kernels.hopper import runs_here
 
 ON_GPU = default_device().capability >= (8, 0)
 autocast = functools.partial(amp.autocast, device=None if ON_GPU else "H100")
+# A wide last matmul would be taken for an output head.
+uncentred = functools.partial(autocast, unfused=["centring"])
+on_hopper = pytest.mark.skipif(not runs_here(), reason="needs a Hopper GPU")
 stand_ins_expected = pytest.mark.filterwarnings(r"ignore:The \w+ kernel was chosen for H100")
 
 

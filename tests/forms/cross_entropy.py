@@ -29,6 +29,10 @@ def taken(x, labels):
     return jnp.take_along_axis(x, labels[..., None], -1)[..., 0]
 
 
+def right(x, y):
+    return x.argmax(-1) == y
+
+
 def one_hot(logits, labels):
     return jax.nn.one_hot(labels, logits.shape[-1])
 

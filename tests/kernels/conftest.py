@@ -6,8 +6,9 @@ import threading
 import jax
 import pytest
 
+from amp._passes import handover
 from amp.graph import _compat
-from amp.graph._kernels import hopper
+from amp.graph._kernels import hopper, mlp, stacks, weight_gradient
 from amp.graph._kernels.attention import flash_call
 
 # The interpreter's memory is global, and XLA runs independent callbacks at the same time.
@@ -18,6 +19,22 @@ INTERPRETER = threading.Lock()
 def any_version(monkeypatch):
     """These are the tests that a new JAX has to pass."""
     monkeypatch.setattr(hopper, "untested_mosaic", lambda: None)
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """The tests see several CPUs, and some kernels are only for a process with one device."""
+    for module in (handover, stacks, weight_gradient):
+        monkeypatch.setattr(module, "most_devices", lambda _: 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def any_mlp(monkeypatch):
+    monkeypatch.setattr(mlp, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(mlp, "FEWEST_HIDDEN", 0)
 
 
 @pytest.fixture

@@ -6,34 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hopper import autocast as centring_autocast
-from hopper import fused_nodes, rows, stand_ins_expected
+from hopper import autocast, fused_nodes, on_hopper, rows, stand_ins_expected, uncentred
 from mixed import TOLERANCE, compiled, distance, normal
 from sharded import on_the_cpu
 
 from amp._passes import handover as planning
-from amp.graph._kernels import handover, hopper, mlp, stacks
+from amp.graph._kernels import handover, stacks
 from amp.graph._kernels.products import PRODUCTS, Epilogue, product
 
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
-on_hopper = pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
-# A wide last matmul would be taken for an output head.
-autocast = functools.partial(centring_autocast, unfused=["centring"])
 
 
 @pytest.fixture
-def one_device(monkeypatch):
-    for module in (stacks, planning):
-        monkeypatch.setattr(module, "most_devices", lambda _: 1)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.fixture
-def any_size(monkeypatch, one_device):
-    monkeypatch.setattr(mlp, "FEWEST_ROWS", 0)
-    monkeypatch.setattr(mlp, "FEWEST_HIDDEN", 0)
+def any_size(monkeypatch, one_device, any_mlp):
     monkeypatch.setattr(planning, "FEWEST_ROWS", 0)
     monkeypatch.setattr(planning, "FEWEST_FEATURES", 0)
 
@@ -105,7 +90,7 @@ def handed(fn, *args):
 def assert_agrees(fn, transform, *args, dtype="float16"):
     with on_the_cpu():
         wanted = jax.jit(transform(fn))(*args)
-    got = compiled(transform(autocast(fn, dtype=dtype)))(*args)
+    got = compiled(transform(uncentred(fn, dtype=dtype)))(*args)
     assert max(jax.tree.leaves(jax.tree.map(distance, got, wanted))) < TOLERANCE[dtype]
 
 
@@ -115,7 +100,7 @@ X = normal(20, 2, 20, 64)
 @pytest.mark.parametrize("name", LINEAR)
 def test_a_network_agrees_with_fp32(name, kernel_runs, any_size):
     fn, layers = network(name)
-    assert handed(autocast(fn), layers, X) == [True, True]
+    assert handed(uncentred(fn), layers, X) == [True, True]
     assert_agrees(fn, gradient, layers, X)
 
 
@@ -123,7 +108,7 @@ def test_a_network_agrees_with_fp32(name, kernel_runs, any_size):
 @pytest.mark.parametrize("name", ["in, out", "transposed"])
 def test_a_large_network_agrees_with_fp32(name):
     (fn, layers), x = network(name, 1536, (1152, 1088)), normal(20, 4, 1026, 1536)
-    assert handed(autocast(fn), layers, x) == [True]
+    assert handed(uncentred(fn), layers, x) == [True]
     assert_agrees(fn, gradient, layers, x, dtype="bfloat16")
 
 
@@ -163,7 +148,7 @@ def test_it_composes(name, any_size):
 
 def test_under_vmap_no_weight_is_copied_for_each_example(any_size):
     (fn, layers), x = network(), normal(20, 7, 20, 64)
-    mapped = jax.vmap(autocast(fn), (None, 0))
+    mapped = jax.vmap(uncentred(fn), (None, 0))
     forward = jax.jit(lambda *args: jax.vjp(mapped, *args)[0])
     with on_the_cpu():
         text = forward.lower(layers, x).compile().as_text()
@@ -172,7 +157,7 @@ def test_under_vmap_no_weight_is_copied_for_each_example(any_size):
 
 def test_the_next_gate_reads_what_is_handed_over_and_not_its_own_casts(any_size):
     fn, layers = network(hidden=(128, 128))
-    mixed = autocast(fn, dtype="float16")
+    mixed = uncentred(fn, dtype="float16")
     first, second = fused_nodes(mixed, "mlp", layers, X)
     assert (len(first.outputs), len(second.outputs)) == (3, 1)
     with on_the_cpu(), pytest.MonkeyPatch.context() as patch:
@@ -195,7 +180,7 @@ def test_the_next_gate_reads_what_is_handed_over_and_not_its_own_casts(any_size)
 )
 def test_only_a_gate_that_waits_long_enough_rounds(count, width, hidden, gives, one_device):
     fn, layers = network(width=width, hidden=hidden, make=shape_only)
-    assert any(handed(autocast(fn), layers, shape_only(0, count, width))) == gives
+    assert any(handed(uncentred(fn), layers, shape_only(0, count, width))) == gives
 
 
 @pytest.mark.parametrize(
@@ -209,13 +194,13 @@ def test_only_a_gate_that_waits_long_enough_rounds(count, width, hidden, gives, 
 )
 def test_shared_computed_sliced_and_unevenly_transposed_weights_are_left_to_xla(given, any_size):
     fn, layers = network(hidden=(128, 128, 192))
-    assert handed(autocast(lambda w, x: fn(given(w), x)), layers, X) == [False]
+    assert handed(uncentred(lambda w, x: fn(given(w), x)), layers, X) == [False]
 
 
 def test_nothing_is_handed_over_among_several_devices(any_size, monkeypatch):
     monkeypatch.setattr(planning, "most_devices", lambda _: 2)
     fn, layers = network()
-    assert handed(autocast(fn), layers, X) == []
+    assert handed(uncentred(fn), layers, X) == []
 
 
 def test_a_gate_of_another_dtype_hands_nothing_over(any_size):
@@ -226,14 +211,14 @@ def test_a_gate_of_another_dtype_hands_nothing_over(any_size):
         return fn([second], x + (jax.nn.silu(gate) * up) @ down)
 
     stored = (jnp.asarray(w, jnp.bfloat16) for w in (np.hstack(first[:2]), first[2]))
-    found = rows(autocast(both, dtype="float16"), "handover", *stored, second, X)
+    found = rows(uncentred(both, dtype="float16"), "handover", *stored, second, X)
     assert found == [(False, "the gate before it has another dtype")]
 
 
 def test_a_gate_hands_over_only_to_one_that_depends_on_it(any_size):
     fn, layers = network(hidden=(128,) * 3)
-    assert handed(autocast(lambda w, x: [fn([layer], x) for layer in w]), layers, X) == []
-    forked = autocast(lambda w, x: [fn([w[1]], h := fn(w[:1], x)), fn([w[2]], h)])
+    assert handed(uncentred(lambda w, x: [fn([layer], x) for layer in w]), layers, X) == []
+    forked = uncentred(lambda w, x: [fn([w[1]], h := fn(w[:1], x)), fn([w[2]], h)])
     assert handed(forked, layers, X) == [True, False]
 
 
@@ -242,11 +227,11 @@ def test_the_backward_pass_keeps_no_more_than_a_half_copy_of_the_second_weights(
     fn, layers = network()
 
     def kept(**options):
-        mixed = wrap(centring_autocast(fn, **options))
+        mixed = wrap(autocast(fn, **options))
         with on_the_cpu():
             arguments = jax.device_put((layers, X))
             arrays = jax.tree.leaves(jax.vjp(mixed, *arguments)[1])
         return sum(x.nbytes for x in arrays if x.ndim)
 
-    assert handed(centring_autocast(fn, unfused=["handover"]), layers, X) == [False, False]
+    assert handed(autocast(fn, unfused=["handover"]), layers, X) == [False, False]
     assert kept() - kept(unfused=["handover"]) == sum(2 * down.size for *_, down in layers[1:])

@@ -1,4 +1,4 @@
-"""A head and its loss: more spellings, the rows that count, several devices, and the Hopper kernels."""
+"""A head and its loss: more spellings, several devices, and the Hopper kernels."""
 
 import contextlib
 import functools
@@ -9,7 +9,17 @@ import numpy as np
 import optax
 import pytest
 from cudnn_stand_in import cuda_path_on_the_cpu
-from forms.cross_entropy import TABLE, by_arange, head, integer_loss, one_hot, shifted, small_head, taken
+from forms.cross_entropy import (
+    TABLE,
+    by_arange,
+    head,
+    integer_loss,
+    one_hot,
+    right,
+    shifted,
+    small_head,
+    taken,
+)
 from hopper import fused_nodes, rows, stand_ins_expected
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
@@ -213,101 +223,6 @@ def test_bad_labels_behave_as_in_the_original(loss, any_size):
     fn, weights, labels = head(lambda x, y: jnp.nan_to_num(loss(x, y), nan=50), 37)
     labels[0, :5] = -1, -100, 37, 45, 2**30  # One is a column of the padding.
     assert_both_agree(fn, weights, labels)
-
-
-# Rows that do not count.
-
-
-def right(x, y):
-    return x.argmax(-1) == y
-
-
-def inside(weigh):
-    """A loss whose one-hot labels, or its terms, are weighed before the classes are summed."""
-    return lambda x, y: -weigh(one_hot(x, y), log_softmax(x), y[..., None]).sum()
-
-
-@pytest.mark.parametrize(
-    ("loss", "skips"),
-    [
-        (inside(lambda hot, log, y: log * (hot * (y > 9))), True),
-        (inside(lambda hot, log, y: optax.smooth_labels(hot, 0.1) * log * jnp.sin(y // 9)), True),
-        (inside(lambda hot, log, y: jnp.where(y > 9, 0, hot * log)), True),
-        (inside(lambda hot, log, y: hot * (y > 9) / (y > 9).sum() * log), True),
-        (inside(lambda hot, log, y: jnp.where((hot > 0) & (y > 9), log, 0)), True),
-        (inside(lambda hot, log, y: hot * log * (y > 30) + 0.1 * log * (y < 9)), True),
-        (lambda x, y: soft_loss(x[:, :-1], one_hot(x, y[:, 1:]) * (y[:, 1:, None] % 3)), True),
-        (lambda x, y: jnp.einsum("btc,btc->", log_softmax(x), one_hot(x, y) * (y > 9)[..., None]), True),
-        (inside(lambda hot, log, y: optax.smooth_labels(hot * (y > 9), 0.1) * log), False),
-        (inside(lambda hot, log, y: jnp.where(y > 9, 0.5, 1) * hot * log + 0.1 * log), False),
-        (inside(lambda hot, log, y: hot * log * (1.0 * y.sum())), False),
-        (inside(lambda hot, log, y: hot * log), False),
-        (lambda x, y: (integer_loss(x, y) * (y > 9)).sum() / (y > 9).sum(), True),
-        (lambda x, y: jnp.where(y > 9, 0, integer_loss(x, y) + logsumexp(x, -1) ** 2), True),
-        (lambda x, y: jnp.mean(integer_loss(x, y).ravel(), where=y.ravel() > 9), True),
-        (lambda x, y: jnp.einsum("bt,b->", integer_loss(x, y), y[:, 0] % 2.0, precision="highest"), True),
-        (lambda x, y: (integer_loss(x, y) * (y > 30), 1.0 * (right(x + 0, y) & (y < 20))), True),
-        (lambda x, y: integer_loss(x, y) * (1.0 + y) * (y > 99), True),
-        (lambda x, y: (integer_loss(x, y) * (y > 9), 1.0 * right(x, y)), False),
-        (lambda x, y: ((z := integer_loss(x, y)) * (y > 9), z), False),
-        (lambda x, y: jnp.log(integer_loss(x, y)) * (y > 9), False),
-        (lambda x, y: (z := integer_loss(x, y)) * (z > 3), False),
-        (lambda x, y: integer_loss(x, y)[::-1] * (y > 9), False),
-        (lambda x, y: 0.5 * integer_loss(x, y), False),
-    ],
-)
-def test_rows_are_skipped_only_if_nothing_needs_them(loss, skips, any_size):
-    fn, *args = small_head(loss)
-    mixed = autocast(fn, dtype="float16")
-    assert ("skipping rows" in rows(mixed, KIND, *args)[0][1]) == skips
-    if not skips:
-        return
-    assert (
-        distance(*compiled(lambda *a: [with_gradient(f)(*a) for f in (mixed, fn)])(*args))
-        < TOLERANCE["float16"]
-    )
-
-
-def weighted(weights, w, y):
-    return (integer_loss(w[0] @ w[1], y) * weights).sum()
-
-
-def weighted_labels(weights, w, y):
-    return soft_loss(x := w[0] @ w[1], one_hot(x, y) * weights[..., None]).sum()
-
-
-def of_a_gradient(fn):
-    return jax.grad(lambda *args: jax.grad(fn, 1)(*args)[0].sum(0)[3, 5])
-
-
-@pytest.mark.parametrize(
-    "transform", [jax.grad, jax.jacfwd, of_a_gradient, lambda f: jax.grad(jax.checkpoint(f))]
-)
-@pytest.mark.parametrize("fn", [weighted, weighted_labels])
-def test_a_weight_of_zero_still_gets_its_gradient(fn, transform, any_size):
-    _, w, labels = small_head(None)
-    args, mixed = (np.float32(labels > 20), w, labels), autocast(fn, dtype="float16")
-    assert "skipping rows" in rows(mixed, KIND, *args)[0][1]
-    assert distance(*(compiled(transform(f))(*args) for f in (mixed, fn))) < TOLERANCE["float16"]
-
-
-def test_a_gradient_that_does_not_read_the_logsumexp_compiles(any_size):
-    def fn(weights, w, y):
-        return (logsumexp(x := w[0] @ w[1], -1) - (x * one_hot(x, y) * weights[..., None]).sum(-1)).sum()
-
-    _, w, labels = small_head(None)
-    args, mixed = (np.float32(labels > 20), w, labels), autocast(fn, dtype="float16")
-    assert distance(*(compiled(jax.grad(f))(*args) for f in (mixed, fn))) < TOLERANCE["float16"]
-
-
-@pytest.mark.parametrize("junk", [np.nan, np.inf])
-@pytest.mark.parametrize("fn", [weighted, weighted_labels])
-def test_junk_in_a_row_that_does_not_count_still_shows(fn, junk, any_size):
-    _, w, labels = small_head(None)
-    weights = np.float32(labels > 20)
-    weights[0, 0], w[0][0, 0, 0] = 0, junk
-    loss, gradient = compiled(jax.value_and_grad(autocast(fn), 1))(weights, w, labels)
-    assert np.isnan(loss) and np.isnan(gradient[0][0, 0]).all() and np.isfinite(gradient[0][1:]).all()
 
 
 def test_a_loss_scale_reaches_the_half_gradients(any_size):

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hopper import on_hopper
 
 from amp.graph._kernels import ahead, hopper
 from amp.graph._kernels.products import PRODUCTS, Epilogue, group_sums, product
 from amp.graph._kernels.terms import BOOL, FLOAT, apply, constant, evaluate, variable
 
 pytestmark = pytest.mark.kernels
-on_hopper = pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
 
 BIAS, SHARE, NUMBER, WHOLE, OTHER = (
     variable(name, FLOAT) for name in ("bias", "share", "n", "whole", "other")

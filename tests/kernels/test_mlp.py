@@ -22,7 +22,7 @@ from forms.mlp import (
     of,
     of_experts,
 )
-from hopper import autocast, fused_nodes, rows, stand_ins_expected
+from hopper import autocast, fused_nodes, on_hopper, rows, stand_ins_expected
 from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
@@ -39,16 +39,9 @@ from amp.graph._kernels.shortening import shortened
 from amp.graph._kernels.terms import apply, evaluate, slope
 from amp.lists import Policy
 
-pytestmark = [pytest.mark.kernels, stand_ins_expected]
-on_hopper = pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
+pytestmark = [pytest.mark.kernels, stand_ins_expected, pytest.mark.usefixtures("any_mlp")]
 
 exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
-
-
-@pytest.fixture(autouse=True)
-def any_size(monkeypatch):
-    monkeypatch.setattr(mlp, "FEWEST_ROWS", 0)
-    monkeypatch.setattr(mlp, "FEWEST_HIDDEN", 0)
 
 
 def in_fp32(fn, *args):

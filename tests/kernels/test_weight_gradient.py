@@ -1,38 +1,21 @@
 """An MLP's weight gradients without the rows that have no cotangent."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from forms.mlp import case, gated, joint_under_vmap, of
-from hopper import autocast as centring_autocast
-from hopper import rows, stand_ins_expected
+from hopper import on_hopper, rows, stand_ins_expected, uncentred
 from mixed import TOLERANCE, compiled, distance, normal
 from sharded import on_the_cpu
 
-from amp.graph._kernels import hopper, mlp, stacks, weight_gradient
+from amp.graph._kernels import weight_gradient
 
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
-on_hopper = pytest.mark.skipif(not hopper.runs_here(), reason="needs a Hopper GPU")
-# A wide last matmul would be taken for an output head.
-autocast = functools.partial(centring_autocast, unfused=["centring"])
 
 
 @pytest.fixture
-def one_device(monkeypatch):
-    for module in (stacks, weight_gradient):
-        monkeypatch.setattr(module, "most_devices", lambda _: 1)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.fixture
-def any_size(monkeypatch, one_device):
-    monkeypatch.setattr(mlp, "FEWEST_ROWS", 0)
-    monkeypatch.setattr(mlp, "FEWEST_HIDDEN", 0)
+def any_size(monkeypatch, one_device, any_mlp):
     monkeypatch.setattr(weight_gradient, "FEWEST_ROWS", 0)
     monkeypatch.setattr(weight_gradient, "LEAST_FILL", 0)
 
@@ -87,7 +70,7 @@ def forms(shape, width, hidden):
 
 
 def assert_agrees(fn, w, counted, dtype):
-    mixed = gradient(autocast(fn, dtype=dtype), counted)
+    mixed = gradient(uncentred(fn, dtype=dtype), counted)
     with on_the_cpu():
         wanted = jax.jit(gradient(fn, counted))(w)
     got = compiled(mixed)(w)
@@ -100,7 +83,7 @@ SMALL = forms((2, 100), 64, 128)
 @pytest.mark.parametrize("name", SMALL)
 def test_a_padded_batch_agrees_with_fp32(name, kernel_runs, any_size):
     fn, w = SMALL[name]
-    assert rows(autocast(fn), "mlp", w)[0][1].endswith("with no cotangent in the weights' gradients")
+    assert rows(uncentred(fn), "mlp", w)[0][1].endswith("with no cotangent in the weights' gradients")
     assert_agrees(fn, w, np.arange(100) < np.array([[40], [70]]), "float16")
 
 
@@ -109,7 +92,7 @@ def test_a_padded_batch_agrees_with_fp32(name, kernel_runs, any_size):
 def test_a_large_padded_batch_agrees_with_fp32(name):
     fn, w = forms((4, 1026), 1024, 4096)[name]
     counted = np.arange(1026) < np.array([[1026], [3], [500], [0]])
-    assert uses_the_kernel(gradient(autocast(fn), counted), w)
+    assert uses_the_kernel(gradient(uncentred(fn), counted), w)
     assert_agrees(fn, w, counted, "bfloat16")
 
 
@@ -128,7 +111,7 @@ def test_a_large_padded_batch_agrees_with_fp32(name):
 def test_it_takes_only_gradients_that_fill_the_gpu_and_says_so(count, width, hidden, skips, one_device):
     shapes = {"x": (count, width), "up": (width, hidden), "down": (hidden, width)}
     w = {name: jax.ShapeDtypeStruct(shape, "f") for name, shape in shapes.items()}
-    mixed = autocast(lambda w: jax.nn.gelu(w["x"] @ w["up"]) @ w["down"], device="H100")
+    mixed = uncentred(lambda w: jax.nn.gelu(w["x"] @ w["up"]) @ w["down"], device="H100")
     ((made, detail),) = rows(mixed, "mlp", w)
     assert made and ("skipping" in detail) == skips
     assert uses_the_kernel(gradient(mixed, np.ones(count)), w) == skips
@@ -137,7 +120,7 @@ def test_it_takes_only_gradients_that_fill_the_gpu_and_says_so(count, width, hid
 @pytest.mark.parametrize(("widths", "layer"), [((1024, 256), "first"), ((256, 1024), "second")])
 def test_the_report_names_a_layer_that_skips_alone(widths, layer, one_device):
     shapes = (4096, widths[0]), (widths[0], 4096), (4096, widths[1])
-    mixed = autocast(lambda x, a, b: jax.nn.gelu(x @ a) @ b, device="H100")
+    mixed = uncentred(lambda x, a, b: jax.nn.gelu(x @ a) @ b, device="H100")
     ((_, detail),) = rows(mixed, "mlp", *(jax.ShapeDtypeStruct(shape, "f") for shape in shapes))
     assert detail.endswith(f"in the {layer} layer's weight gradient")
 
@@ -145,7 +128,7 @@ def test_the_report_names_a_layer_that_skips_alone(widths, layer, one_device):
 def test_several_devices_keep_xlas_matmul(any_size, monkeypatch):
     monkeypatch.setattr(weight_gradient, "most_devices", lambda _: 2)
     fn, w = SMALL["gate"]
-    assert not uses_the_kernel(gradient(autocast(fn, device="H100"), np.ones((2, 100))), w)
+    assert not uses_the_kernel(gradient(uncentred(fn, device="H100"), np.ones((2, 100))), w)
 
 
 def test_a_vmap_around_it_keeps_xlas_matmul(any_size):
@@ -154,7 +137,7 @@ def test_a_vmap_around_it_keeps_xlas_matmul(any_size):
     def mapped(fn):
         return gradient(lambda w: jax.vmap(lambda x: fn({**w, "x": x}))(batches), np.ones((3, 2, 100)))
 
-    mixed = mapped(autocast(fn, dtype="float16"))
+    mixed = mapped(uncentred(fn, dtype="float16"))
     assert not uses_the_kernel(mixed, w)
     with on_the_cpu():
         wanted = jax.jit(mapped(fn))(w)
