@@ -57,9 +57,8 @@ class Mlp(NamedTuple):
     def side_operands(self) -> tuple[range, range]:
         """The positions of what it is handed, and of the next gate's weights."""
         handed = range(0) if self.handed is None else range(self.handed, self.handed + 2)
-        return handed, range(0) if self.next_masters is None else range(
-            self.next_masters, self.next_masters + 3
-        )
+        masters = range(0) if self.next_masters is None else range(self.next_masters, self.next_masters + 3)
+        return handed, masters
 
     def shape(self, grouping: Grouping) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in grouping)
