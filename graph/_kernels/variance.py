@@ -13,25 +13,24 @@ from .kernel import Call, Kernel
 
 # A shorter row is in registers for both passes.
 FEWEST_TERMS = 64
-# One element in this many at least is sampled. At worst, when the sample holds all the outliers, the variance
-# loses this factor of fp32's precision.
+# A sample holds one element in this many at least. At worst, when all the outliers lie in two samples, the
+# rounding error of the sums grows by half this factor.
 _SPARSEST_SAMPLE = 1024
+# Where along an axis the three samples lie. They are uneven, so that a mirror image or a grid hits just one.
+_PLACES = (0.17, 0.44, 0.76)
 
 
 def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     """The mean along `axes` and the sum of squared distances from it, with the axes kept.
 
-    E[x^2] - E[x]^2 cancels when the mean dwarfs the spread, so the data is first centred on the mean of a
-    small sample.
+    E[x^2] - E[x]^2 cancels when the mean dwarfs the spread, so the data is first centred on a guess.
     """
     fixed = all(isinstance(x.shape[axis], int) for axis in axes) and x.size != 0
     if not fixed or is_sharded(x):
         mean = jnp.mean(x, axes, keepdims=True)
         return mean, jnp.sum(jnp.square(x - mean), axes, keepdims=True)
     count = math.prod(x.shape[axis] for axis in axes)
-    sample = x[_sample(x, axes)]
-    guess = lax.stop_gradient(jnp.mean(sample, axes, keepdims=True))
-    guess = jnp.where(jnp.isfinite(guess), guess, 0)  # Or an infinite mean would come out as NaN.
+    guess = _guessed_mean(lax.stop_gradient(x), axes)
     centred = x - guess
     total, squares = (jnp.sum(part, axes, keepdims=True) for part in (centred, jnp.square(centred)))
     overflows = jnp.isinf(squares) & jnp.isfinite(total)  # Then it is infinite, and not inf - inf.
@@ -39,15 +38,26 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     return guess + total / count, jnp.where(spread < 0, 0, spread)
 
 
-def _sample(x: Array, axes: Sequence[int]) -> tuple[slice, ...]:
+def _guessed_mean(x: Array, axes: Sequence[int]) -> Array:
+    """From the medians of three small samples. A peak in a lone sample would put it far from all the data."""
+    a, b, c = (_sample(x, axes, which) for which in range(3))
+    medians = jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b))
+    medians = jnp.where(jnp.isfinite(medians), medians, 0)  # Or an infinite mean would come out as NaN.
+    # A division after the sum would take a launch of its own.
+    return jnp.sum(medians / math.prod(a.shape[axis] for axis in axes), axes, keepdims=True)
+
+
+def _sample(x: Array, axes: Sequence[int], which: int) -> Array:
     cuts, thinning = [slice(None)] * x.ndim, _SPARSEST_SAMPLE
     # A batch may be split among devices, so it is cut only if it is the one axis.
     for axis in reversed([axis for axis in axes if axis] or axes):
         size = x.shape[axis]
         taken = math.ceil(size / thinning)
-        cuts[axis] = slice((size - taken) // 2, (size + taken) // 2)
+        # Each axis takes the places in another order, or all three samples would lie on the diagonal.
+        start = int(_PLACES[(which + axis) % 3] * (size - taken + 1))
+        cuts[axis] = slice(start, start + taken)
         thinning = thinning * taken // size
-    return tuple(cuts)
+    return x[tuple(cuts)]
 
 
 class Moments(NamedTuple):

@@ -165,16 +165,16 @@ def test_a_fill_replaces_its_score_beside_a_bias(key, lift):
 # Norms.
 
 
-@pytest.mark.parametrize("place", [0, 63])  # The second is the sample that the data is centred on.
 @pytest.mark.parametrize("outlier", [np.inf, -np.inf, np.nan, 1e25])
-def test_an_outlier_gives_the_statistics_that_it_gave(outlier, place):
+def test_an_outlier_gives_the_statistics_that_it_gave(outlier):
     def fn(x):
         mean = x.mean(-1, keepdims=True)
         variance = jnp.square(x - mean).mean(-1, keepdims=True)
         return 2 * mean, variance, (x - mean) * lax.rsqrt(variance)
 
-    x = normal(0, 4, 128)
-    x[1, place] = outlier
+    x = normal(0, 130, 128)
+    x[range(128), range(128)] = outlier  # In every place, as a few are sampled.
+    x[128, :96] = outlier
     assert made(autocast(fn), "variance", x) == [True]
     for got, wanted in zip(compiled(autocast(fn))(x), compiled(fn)(x), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)

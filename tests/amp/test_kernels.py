@@ -114,3 +114,23 @@ def test_a_peak_in_the_sample_does_not_spoil_a_variance(shape, norm):
     x[0, 0, (shape[2] - 1) // 2, (shape[3] - 1) // 2] = 1003
     wanted = (x - x.mean(dtype=float)) / x.std(dtype=float)
     np.testing.assert_allclose(jax.jit(norm)(x).max(), wanted.max(), rtol=1024 * 2**-23)
+
+
+@pytest.mark.parametrize("shape", [(768,), (28, 28), (32, 32), (45, 45), (1, 1030), (2, 500)])
+@pytest.mark.parametrize("level, peak", [(0, 1003.3), (1003.3, 0)])
+def test_a_variance_is_exact_wherever_a_peak_or_a_hole_lies(shape, level, peak):
+    count, axes = np.prod(shape), tuple(range(1, len(shape) + 1))
+    x = np.where(np.eye(count), peak, level + normal(0, count, count, scale=1e-3)).astype(np.float32)
+    x = x.reshape(count, *shape)
+    mixed = amp.autocast(lambda x: x.var(axes))
+    assert made(mixed, x) == {"variance"}
+    np.testing.assert_allclose(jax.jit(mixed)(x), x.var(axes, float), rtol=2e-5)
+
+
+def test_lines_and_mirror_images_do_not_spoil_a_variance():
+    dots = np.eye(32 * 32).reshape(-1, 32, 32)
+    mirrored = [dots + each for each in (dots[:, ::-1], dots[:, :, ::-1], dots[:, ::-1, ::-1], dots.mT)]
+    rows = np.eye(32)[:, :, None] * np.ones(32)
+    x = (1003.3 * np.concatenate([*mirrored, rows, rows.mT, [np.eye(32), np.eye(32)[::-1]]])).astype("f")
+    variance = jax.jit(amp.autocast(lambda x: x.var((1, 2))))(x)
+    np.testing.assert_allclose(variance, x.var((1, 2), float), rtol=2e-5)
