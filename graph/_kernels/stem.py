@@ -3,6 +3,8 @@
 The matrix units read 8 channels at a time, and cuDNN's fast kernels want several times that.
 """
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,7 +29,7 @@ def _forward(convolution: Convolution, x: Array, weight: Array) -> list[Array]:
     window, stride, (before, after) = convolution.window[1], convolution.strides[1], convolution.padding[1]
     count = (before + width + after - window) // stride + 1
     # The pixels of one stride become one cell of whole words, and a window's row is some cells side by side.
-    zeros, cells = -channels % (_WORD // np.gcd(_WORD, stride)), count + copies - 1
+    zeros, cells = -channels % (_WORD // math.gcd(_WORD, stride)), count + copies - 1
     padding = [(0, 0), convolution.padding[0], (before, cells * stride - before - width), (0, zeros)]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(*sides, 0) for sides in padding])
     weight = jnp.pad(weight, [(0, 0), (0, copies * stride - window), (0, zeros), (0, 0)])

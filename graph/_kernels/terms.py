@@ -19,7 +19,7 @@ from jax.extend.core import Literal
 from .._compat import bodies, open_up
 
 T = TypeVar("T")
-BOOL, INT, UINT, FLOAT = map(np.dtype, (bool, np.int32, np.uint32, np.float32))
+BOOL, INT, UINT, FLOAT = map(np.dtype, ("bool", "int32", "uint32", "float32"))
 DTYPES = (BOOL, INT, UINT, FLOAT)
 
 _LAX = (
