@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from forms.cross_entropy import TABLE, integer_loss, one_hot, right, small_head
+from forms.cross_entropy import CLASSES, TABLE, integer_loss, one_hot, right, small_head
 from hopper import rows, stand_ins_expected
+from jax.lax import stop_gradient
 from jax.nn import log_softmax, logsumexp
 from mixed import TOLERANCE, compiled, distance, with_gradient
 from optax import softmax_cross_entropy as soft_loss
@@ -49,6 +50,17 @@ def inside(weigh):
         (inside(lambda hot, log, y: jnp.where(y > 9, 0.5, 1) * hot * log + 0.1 * log), False),
         (inside(lambda hot, log, y: hot * log * (1.0 * y.sum())), False),
         (inside(lambda hot, log, y: hot * log), False),
+        (lambda x, y: soft_loss(x, one_hot(x, jnp.where(y > 9, y, -100))).mean(), True),
+        (lambda x, y: soft_loss(x[:, :-1], one_hot(x, jnp.where(y > 9, y, CLASSES)[:, 1:])), True),
+        (lambda x, y: soft_loss(x, one_hot(x, z := y - 20)).sum() / (z >= 0).sum(), True),
+        (lambda x, y: soft_loss(x, one_hot(x, z := y - 20)).sum() / (z[:, 1:] >= 0).sum(), True),
+        (lambda x, y: soft_loss(x, stop_gradient(one_hot(x, y) * jnp.sin(y // 9)[..., None])), True),
+        (lambda x, y: soft_loss(x, optax.smooth_labels(one_hot(x, jnp.where(y > 9, y, -1)), 0.1)), False),
+        (lambda x, y: logsumexp(x, -1) - (x * one_hot(x, jnp.where(y > 9, y, -1))).sum(-1), False),
+        (lambda x, y: soft_loss(x, one_hot(x, jnp.where(y > 9, y, 0))).sum() / (y != 0).sum(), False),
+        (lambda x, y: soft_loss(x, one_hot(x, y)).sum() / (y != 0).sum(), False),
+        (lambda x, y: soft_loss(x, one_hot(x, y)) + jnp.arange(40.0)[y] + jnp.take(y, y), False),
+        (lambda x, y: soft_loss(x, 1 - one_hot(x, jnp.where(y > 9, y, -1))), False),
         (lambda x, y: (integer_loss(x, y) * (y > 9)).sum() / (y > 9).sum(), True),
         (lambda x, y: jnp.where(y > 9, 0, integer_loss(x, y) + logsumexp(x, -1) ** 2), True),
         (lambda x, y: jnp.mean(integer_loss(x, y).ravel(), where=y.ravel() > 9), True),
@@ -115,3 +127,14 @@ def test_junk_in_a_row_that_does_not_count_still_shows(fn, junk):
     weights[0, 0], w[0][0, 0, 0] = 0, junk
     loss, gradient = compiled(jax.value_and_grad(autocast(fn), 1))(weights, w, labels)
     assert np.isnan(loss) and np.isnan(gradient[0][0, 0]).all() and np.isfinite(gradient[0][1:]).all()
+
+
+def test_weights_behind_stop_gradient_get_none():
+    def fn(weights, w, y):
+        return soft_loss(x := w[0] @ w[1], stop_gradient(one_hot(x, y) * weights[..., None])).sum()
+
+    _, w, labels = small_head(None)
+    args, mixed = (np.float32(labels > 20) / 3, w, labels), autocast(fn, dtype="float16")
+    assert "skipping rows" in rows(mixed, KIND, *args)[0][1]
+    got, wanted = (compiled(jax.grad(f, (0, 1)))(*args) for f in (mixed, fn))
+    assert not got[0].any() and distance(got[1], wanted[1]) < TOLERANCE["float16"]

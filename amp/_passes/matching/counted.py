@@ -6,7 +6,7 @@ every finite number and its gradient finite.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ...graph._index import Index
 from ...graph._ir import CAST, Node, Value
@@ -120,8 +120,13 @@ class Counted:
         return True
 
 
-def nonzero_rows(summand: Term, walk: Walk, is_by_row: Callable[[Term], bool]) -> Term:
-    """Where a sum over the classes is needed. It may hold a row's weight, as masked one-hot labels do."""
+def nonzero_rows(
+    summand: Term, walk: Walk, is_by_row: Callable[[Term], bool], known: Mapping[Term, Term]
+) -> Term:
+    """Where a sum over the classes is needed. It may hold a row's weight, as masked one-hot labels do.
+
+    For some of its parts, the rows in which they may be nonzero are `known`.
+    """
 
     def visit(part: Term, *args: Term) -> Term:
         """The rows in which a part may be nonzero, given those of its arguments."""
@@ -148,7 +153,7 @@ def nonzero_rows(summand: Term, walk: Walk, is_by_row: Callable[[Term], bool]) -
             return either(*args)
         return ALWAYS
 
-    return fold(summand, visit, {})
+    return fold(summand, visit, known)
 
 
 def either(a: Term, b: Term) -> Term:

@@ -1,6 +1,7 @@
-"""Recognising a gather that takes one label's score from each row."""
+"""Recognising a gather that takes one label's score from each row, and labels of which some are ignored."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -8,6 +9,10 @@ from ...graph._ir import Node, Value
 from ...graph._kernels.pick import Gather
 from .constants import Folded
 from .pattern import Context
+from .places import MOVES
+from .views import MOST_READERS, nearby
+
+_KEEP_LABELS = frozenset({*MOVES, "convert_element_type", "copy"})
 
 
 def one_per_row(node: Node, context: Context) -> Gather | None:
@@ -41,3 +46,32 @@ def _columns(indices: Value, context: Context) -> list[Folded]:
     return (
         list(map(context.constants, node.inputs)) if node.attrs["dimension"] == len(indices.shape) - 1 else []
     )
+
+
+def has_ignored(labels: Value, classes: int, context: Context) -> bool:
+    """Whether the program expects labels that name no class, as -100: it puts some in, or looks for them.
+
+    This decides only speed. Finding rows to skip takes a sort and a gather, even if there are none.
+    """
+    index, steps = context.index, 2
+    while (node := index.producers.get(labels)) is not None and node.op in _KEEP_LABELS:
+        labels, steps = node.inputs[0], steps + 1
+    choices = node.inputs[1:] if node is not None and node.op == "select_n" else ()
+    numbers = (context.constants(choice).scalar for choice in choices)
+    if any(number is not None and not 0 <= number < classes for number in numbers):
+        return True
+    return any(_finds_ignored(near, classes, context) for near in nearby(labels, steps, index))
+
+
+def _finds_ignored(test: Node, classes: int, context: Context) -> bool:
+    """Whether it compares with a number, and gives every class the same answer, as `labels >= 0` does."""
+    if test.op not in ("eq", "ne", "lt", "le", "gt", "ge") or test.inputs[0].castable:
+        return False
+    numbers = [context.constants(side).scalar for side in test.inputs]
+    if numbers.count(None) != 1:
+        return False
+    answers = getattr(operator, test.op)(*(np.arange(classes) if x is None else int(x) for x in numbers))
+    # JAX itself looks for negative indices, to wrap them: tokens are often both labels and indices.
+    readers = context.index.readers[test.outputs[0]][:MOST_READERS]
+    wraps = all(reader.op == "select_n" and not reader.outputs[0].castable for reader in readers)
+    return answers.all() == answers.any() and not wraps

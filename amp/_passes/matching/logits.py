@@ -169,6 +169,8 @@ class Walk:
             if not (
                 set(axes_of(layout)) <= set(finest(rows)) or set(axes_of(layout)) <= set(finest(classes))
             ):
+                if node and node.op == "stop_gradient":  # The tracer does not go behind it for floats.
+                    return apply(node.op, self.operand(node.inputs[0], places, cuts))
                 raise Mismatch(f"its logits meet {DENSE}")
             source = Source(array, array.shape, starts or (0,) * len(layout), layout)
             names[name] = self.vector(source, name.dtype)

@@ -25,7 +25,7 @@ from ...graph._kernels.terms import (
 )
 from .axes import Layout, axes_of, finest, is_same, moved
 from .counted import ALWAYS, nonzero_rows
-from .labels import one_per_row
+from .labels import has_ignored, one_per_row
 from .logits import DENSE, Cut, Logit, Source, Walk, scores_of
 from .pattern import Context, Mismatch
 from .places import places_of
@@ -204,7 +204,13 @@ class Statistics:
             picked = apply("select_n", self._names_a_class(label), _ZERO, self._picked(extra, label))
             # Zero times NaN is NaN, whichever class the label names.
             total = apply("add", apply("add", total, picked), apply("mul", LOG_TOTAL, _ZERO))
-        return Statistic(total, layout, nonzero_rows(term, self._walk, self._is_by_row))
+        # A label that names no class has a one-hot row of zeros.
+        known = {t: self._names_a_class(x) for t, x in tests.items() if t.op == "eq" and self._may_ignore(x)}
+        return Statistic(total, layout, nonzero_rows(term, self._walk, self._is_by_row, known))
+
+    def _may_ignore(self, label: Term) -> bool:
+        values = (self._walk.sources[name].value for name in label.variables)
+        return any(has_ignored(value, self.classes, self._context) for value in values if value is not None)
 
     def _label_in(self, test: Term) -> Term | None:
         """If it compares a label with each class's number."""
