@@ -35,6 +35,15 @@ def inside(weigh):
     return lambda x, y: -weigh(one_hot(x, y), log_softmax(x), y[..., None]).sum()
 
 
+def labelled(labels):
+    return lambda x, y: soft_loss(x, one_hot(x, labels(y)))
+
+
+def beside(other):
+    """A loss whose labels under 20 name no class, with something else that is made from them."""
+    return lambda x, y: soft_loss(x, one_hot(x, z := y - 20)) + other(z)
+
+
 @pytest.mark.parametrize(
     ("loss", "skips"),
     [
@@ -54,6 +63,16 @@ def inside(weigh):
         (lambda x, y: soft_loss(x[:, :-1], one_hot(x, jnp.where(y > 9, y, CLASSES)[:, 1:])), True),
         (lambda x, y: soft_loss(x, one_hot(x, z := y - 20)).sum() / (z >= 0).sum(), True),
         (lambda x, y: soft_loss(x, one_hot(x, z := y - 20)).sum() / (z[:, 1:] >= 0).sum(), True),
+        (labelled(lambda y: jnp.roll(jnp.where(y > 9, y, -100), -1, 1)), True),
+        (labelled(lambda y: jnp.pad(y, ((0, 0), (0, 1)), constant_values=-100)[:, 1:]), True),
+        (labelled(lambda y: jnp.concatenate([y[:, 1:], jnp.full_like(y[:, :1], -1)], 1)), True),
+        (labelled(lambda y: jnp.asarray(y).at[:, :3].set(-100)), True),
+        (labelled(lambda y: jnp.pad(y, ((0, 0), (0, 1)))[:, 1:]), False),
+        (labelled(lambda y: jnp.asarray(y).at[:, -1].set(0)), False),
+        (labelled(lambda y: jnp.where(y < 0, 0, y)), False),
+        (beside(lambda z: jnp.where(z == -100, 0, 1).sum()), True),
+        (beside(lambda z: jnp.arange(40.0)[jnp.where(z < 0, 0, z)]), True),
+        (beside(lambda z: z.astype(jnp.float8_e5m2) < jnp.inf), False),
         (lambda x, y: soft_loss(x, stop_gradient(one_hot(x, y) * jnp.sin(y // 9)[..., None])), True),
         (lambda x, y: soft_loss(x, optax.smooth_labels(one_hot(x, jnp.where(y > 9, y, -1)), 0.1)), False),
         (lambda x, y: logsumexp(x, -1) - (x * one_hot(x, jnp.where(y > 9, y, -1))).sum(-1), False),
@@ -129,12 +148,33 @@ def test_junk_in_a_row_that_does_not_count_still_shows(fn, junk):
     assert np.isnan(loss) and np.isnan(gradient[0][0, 0]).all() and np.isfinite(gradient[0][1:]).all()
 
 
-def test_weights_behind_stop_gradient_get_none():
+@pytest.mark.parametrize(
+    "loss",
+    [
+        soft_loss,
+        lambda x, hot: -hot * log_softmax(x),
+        lambda x, hot: soft_loss(x[:, :-1], hot[:, 1:]),
+        lambda x, hot: soft_loss(x.reshape(-1, x.shape[-1]), hot.reshape(-1, x.shape[-1])),
+        lambda x, hot: soft_loss(x, 0.5 * hot),
+    ],
+)
+def test_weights_behind_stop_gradient_get_none(loss):
     def fn(weights, w, y):
-        return soft_loss(x := w[0] @ w[1], stop_gradient(one_hot(x, y) * weights[..., None])).sum()
+        return loss(x := w[0] @ w[1], stop_gradient(one_hot(x, y) * weights[..., None])).sum()
 
     _, w, labels = small_head(None)
     args, mixed = (np.float32(labels > 20) / 3, w, labels), autocast(fn, dtype="float16")
     assert "skipping rows" in rows(mixed, KIND, *args)[0][1]
     got, wanted = (compiled(jax.grad(f, (0, 1)))(*args) for f in (mixed, fn))
     assert not got[0].any() and distance(got[1], wanted[1]) < TOLERANCE["float16"]
+
+
+def test_a_weight_gets_the_gradient_of_only_its_unstopped_use():
+    def fn(weights, w, y):
+        x, weights = w[0] @ w[1], weights[..., None]
+        return soft_loss(x, stop_gradient(one_hot(x, y) * weights) * weights).sum()
+
+    _, w, labels = small_head(None)
+    args, mixed = (np.float32(labels % 5) / 3, w, labels), autocast(fn, dtype="float16")
+    assert "skipping rows" in rows(mixed, KIND, *args)[0][1]
+    assert distance(*(compiled(jax.grad(f))(*args) for f in (mixed, fn))) < TOLERANCE["float16"]

@@ -125,7 +125,7 @@ def nonzero_rows(
 ) -> Term:
     """Where a sum over the classes is needed. It may hold a row's weight, as masked one-hot labels do.
 
-    For some of its parts, the rows in which they may be nonzero are `known`.
+    `known` maps some of its parts to the rows in which they may be nonzero.
     """
 
     def visit(part: Term, *args: Term) -> Term:

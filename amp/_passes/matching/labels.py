@@ -1,5 +1,6 @@
 """Recognising a gather that takes one label's score from each row, and labels of which some are ignored."""
 
+import itertools
 import math
 import operator
 
@@ -7,12 +8,22 @@ import numpy as np
 
 from ...graph._ir import Node, Value
 from ...graph._kernels.pick import Gather
+from ...graph._kernels.terms import INT, UINT
 from .constants import Folded
+from .elementwise import held_in
 from .pattern import Context
+from .pieces import JOINS
 from .places import MOVES
 from .views import MOST_READERS, nearby
 
-_KEEP_LABELS = frozenset({*MOVES, "convert_element_type", "copy"})
+# Which of an op's operands the elements of its result are taken from.
+_SOURCES = {
+    **dict.fromkeys((*MOVES, "dynamic_slice", "convert_element_type", "copy"), slice(1)),
+    **dict.fromkeys(JOINS, slice(None)),
+    "select_n": slice(1, None),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, None, 2),
+}
 
 
 def one_per_row(node: Node, context: Context) -> Gather | None:
@@ -53,25 +64,38 @@ def has_ignored(labels: Value, classes: int, context: Context) -> bool:
 
     This decides only speed. Finding rows to skip takes a sort and a gather, even if there are none.
     """
-    index, steps = context.index, 2
-    while (node := index.producers.get(labels)) is not None and node.op in _KEEP_LABELS:
-        labels, steps = node.inputs[0], steps + 1
-    choices = node.inputs[1:] if node is not None and node.op == "select_n" else ()
-    numbers = (context.constants(choice).scalar for choice in choices)
-    if any(number is not None and not 0 <= number < classes for number in numbers):
-        return True
-    return any(_finds_ignored(near, classes, context) for near in nearby(labels, steps, index))
+    pending = [labels]  # Then the arrays that they are cut or joined from.
+    for value in itertools.islice(pending, MOST_READERS):
+        # Two steps reach a test of the array, or of another slice of it.
+        if any(_finds_ignored(near, classes, context) for near in nearby(value, 2, context.index)):
+            return True
+        if (node := context.index.producers.get(value)) is None:
+            continue
+        sources = node.inputs[_SOURCES.get(node.op, slice(0))]
+        numbers = (context.constants(source).scalar for source in sources)
+        if any(number is not None and not 0 <= number < classes for number in numbers):
+            return True
+        if node.op != "select_n":  # That may be what takes them out, as in `where(labels < 0, 0, labels)`.
+            pending += (source for source in dict.fromkeys(sources) if source not in pending)
+    return False
 
 
 def _finds_ignored(test: Node, classes: int, context: Context) -> bool:
     """Whether it compares with a number, and gives every class the same answer, as `labels >= 0` does."""
-    if test.op not in ("eq", "ne", "lt", "le", "gt", "ge") or test.inputs[0].castable:
+    if test.op not in ("eq", "ne", "lt", "le", "gt", "ge") or held_in(test.inputs[0].dtype) not in (
+        INT,
+        UINT,
+    ):
         return False
     numbers = [context.constants(side).scalar for side in test.inputs]
     if numbers.count(None) != 1:
         return False
-    answers = getattr(operator, test.op)(*(np.arange(classes) if x is None else int(x) for x in numbers))
-    # JAX itself looks for negative indices, to wrap them: tokens are often both labels and indices.
+    answers = getattr(operator, test.op)(*(np.arange(classes) if x is None else x for x in numbers))
     readers = context.index.readers[test.outputs[0]][:MOST_READERS]
-    wraps = all(reader.op == "select_n" and not reader.outputs[0].castable for reader in readers)
-    return answers.all() == answers.any() and not wraps
+    return answers.all() == answers.any() and not any(_wraps(reader, context) for reader in readers)
+
+
+def _wraps(node: Node, context: Context) -> bool:
+    """Whether it is JAX's `where(i < 0, i + size, i)` for an index. Tokens are often labels and indices."""
+    makers = filter(None, map(context.index.producers.get, node.inputs))
+    return node.op == "select_n" and any(m.op == "add" and node.inputs[1] in m.inputs for m in makers)

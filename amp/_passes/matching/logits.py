@@ -163,14 +163,12 @@ class Walk:
             return apply("add", kept, constant(share / value.shape[-1]))
         if node and is_conversion(node) and any(n.op == "label_smooth" for n in self._makers(node)):
             return self.operand(node.inputs[0], places, cuts)
-        tracer = Tracer(self._context, (), rows, classes)
+        tracer = Tracer(self._context, (), rows, classes, stops_gradients=True)
         term, names = tracer.term(value, places), {}
         for name, (array, layout, starts, _) in tracer.operands(term).items():
             if not (
                 set(axes_of(layout)) <= set(finest(rows)) or set(axes_of(layout)) <= set(finest(classes))
             ):
-                if node and node.op == "stop_gradient":  # The tracer does not go behind it for floats.
-                    return apply(node.op, self.operand(node.inputs[0], places, cuts))
                 raise Mismatch(f"its logits meet {DENSE}")
             source = Source(array, array.shape, starts or (0,) * len(layout), layout)
             names[name] = self.vector(source, name.dtype)

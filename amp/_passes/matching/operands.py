@@ -15,7 +15,7 @@ from ...graph import _compat
 from ...graph._ir import FLOAT32, HALF_TYPES, Graph, Node, Value
 from ...graph._kernels.attention.plan import BITS, KEY, QUERY
 from ...graph._kernels.intervals import ANYTHING, Bounds
-from ...graph._kernels.terms import BOOL, FLOAT, INT, Term, parts, substituted, variable
+from ...graph._kernels.terms import BOOL, FLOAT, INT, Term, apply, parts, substituted, variable
 from ...lists._lists import PARTS
 from ..precision.overrides import Ask
 from .axes import Axis, Layout, axes_of, finest, fresh
@@ -73,10 +73,22 @@ class _Path(NamedTuple):
 
 
 class Tracer:
-    """For one attention, whose scores have these axes."""
+    """For one attention, whose scores have these axes.
 
-    def __init__(self, context: Context, rest: Sequence[Axis], queries: Sequence[Axis], keys: Sequence[Axis]):
+    Floats behind a `stop_gradient` are an operand, unless the kernel `stops_gradients` in a term itself.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        rest: Sequence[Axis],
+        queries: Sequence[Axis],
+        keys: Sequence[Axis],
+        *,
+        stops_gradients: bool = False,
+    ):
         self._context, self._queries, self._keys = context, queries, keys
+        self._stops_gradients = stops_gradients
         self._scores = (*rest, *queries, *keys)
         self._done: dict[tuple[Value, Places, _Path], _Traced | None] = {}
         self._variables: dict[Hashable, Term] = {}
@@ -191,7 +203,10 @@ class Tracer:
         # A model's own roundings stand: its positions may be far from whole numbers in half.
         exact = path.compared or not (node.op == "add" and any(map(is_added_mask, terms)))
         term = applied(node, terms, exact=exact, fits=fits, compared=path.compared)
-        return None if term is None else _Traced(term, frozenset().union(*(arg.reads for arg in args)))
+        reads = frozenset().union(*(arg.reads for arg in args))
+        if term is not None and node.op == "stop_gradient" and any(value.castable for _, value in reads):
+            term = apply(node.op, term)
+        return None if term is None else _Traced(term, reads)
 
     def _in_pieces(self, node: Node, places: Places, path: _Path, depth: int) -> _Traced | None:
         given = node.inputs[1:] if node.op == "dynamic_slice" else ()
@@ -227,7 +242,7 @@ class Tracer:
         if len(ops) > MOST_PARTS or (reads and self._context.overrides.asks(node) & (Ask.DENY | Ask.LEAVE)):
             return False
         if floats and node.op == "stop_gradient":
-            return False
+            return self._stops_gradients and self._is_dense(axes_in(places))
         if node.op in (*(MOVES - PARTS), "pvary") or is_conversion(node):
             # Where it is widened for several readers, their gradients are summed in fp32.
             widens = result.dtype == FLOAT32 and node.inputs[0].dtype in HALF_TYPES
