@@ -16,7 +16,7 @@ FEWEST_TERMS = 64
 # A sample holds one element in this many at least. At worst, when all the outliers lie in two samples, the
 # rounding error of the sums grows by half this factor.
 _SPARSEST_SAMPLE = 1024
-# Where along an axis the three samples lie. They are uneven, so that a mirror image or a grid hits just one.
+# Where along an axis the samples lie. They are uneven, so that a peak and its mirror image hit just one.
 _PLACES = (0.17, 0.44, 0.76)
 
 
@@ -39,7 +39,7 @@ def mean_and_squares(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
 
 
 def _guessed_mean(x: Array, axes: Sequence[int]) -> Array:
-    """From the medians of three small samples. A peak in a lone sample would put it far from all the data."""
+    """The mean of the elementwise median of three small samples, which ignores a peak in any one of them."""
     a, b, c = (_sample(x, axes, which) for which in range(3))
     medians = jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b))
     medians = jnp.where(jnp.isfinite(medians), medians, 0)  # Or an infinite mean would come out as NaN.

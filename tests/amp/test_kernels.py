@@ -13,6 +13,7 @@ from mixed import TOLERANCE, compiled, distance, equations, normal, with_gradien
 
 import amp
 from amp.graph import ops
+from amp.graph._kernels import variance
 
 
 def made(mixed, *args):
@@ -109,11 +110,12 @@ def test_a_sum_beside_a_variance_stays_exact():
 
 @pytest.mark.parametrize("shape", [(1, 1, 96, 64), (1, 1, 1, 2**18), (1, 1, 512, 512)])
 @pytest.mark.parametrize("norm", [ops.instance_norm, lambda x: ops.group_norm(x, 1)])
-def test_a_peak_in_the_sample_does_not_spoil_a_variance(shape, norm):
+@pytest.mark.parametrize("which", range(3))
+def test_a_peak_in_a_sample_does_not_spoil_a_variance(shape, norm, which):
     x = normal(0, *shape, scale=1e-3)
-    x[0, 0, (shape[2] - 1) // 2, (shape[3] - 1) // 2] = 1003
+    x.flat[variance._sample(np.arange(x.size).reshape(shape), (2, 3), which).flat[0]] = 1003
     wanted = (x - x.mean(dtype=float)) / x.std(dtype=float)
-    np.testing.assert_allclose(jax.jit(norm)(x).max(), wanted.max(), rtol=1024 * 2**-23)
+    np.testing.assert_allclose(jax.jit(norm)(x).max(), wanted.max(), rtol=2e-5)
 
 
 @pytest.mark.parametrize("shape", [(768,), (28, 28), (32, 32), (45, 45), (1, 1030), (2, 500)])
@@ -132,5 +134,5 @@ def test_lines_and_mirror_images_do_not_spoil_a_variance():
     mirrored = [dots + each for each in (dots[:, ::-1], dots[:, :, ::-1], dots[:, ::-1, ::-1], dots.mT)]
     rows = np.eye(32)[:, :, None] * np.ones(32)
     x = (1003.3 * np.concatenate([*mirrored, rows, rows.mT, [np.eye(32), np.eye(32)[::-1]]])).astype("f")
-    variance = jax.jit(amp.autocast(lambda x: x.var((1, 2))))(x)
-    np.testing.assert_allclose(variance, x.var((1, 2), float), rtol=2e-5)
+    got = jax.jit(amp.autocast(lambda x: x.var((1, 2))))(x)
+    np.testing.assert_allclose(got, x.var((1, 2), float), rtol=2e-5)
