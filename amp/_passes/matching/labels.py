@@ -1,12 +1,13 @@
 """Recognising a gather that takes one label's score from each row, and labels of which some are ignored."""
 
-import itertools
 import math
 import operator
+from collections.abc import Iterator
 
 import numpy as np
 
 from ...graph._ir import Node, Value
+from ...graph._kernels.intervals import Bounds
 from ...graph._kernels.pick import Gather
 from ...graph._kernels.terms import INT, UINT
 from .constants import Folded
@@ -16,9 +17,10 @@ from .pieces import JOINS
 from .places import MOVES
 from .views import MOST_READERS, nearby
 
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Which of an op's operands the elements of its result are taken from.
 _SOURCES = {
-    **dict.fromkeys((*MOVES, "dynamic_slice", "convert_element_type", "copy"), slice(1)),
+    **dict.fromkeys((*MOVES, "dynamic_slice", "convert_element_type", "copy", "stop_gradient"), slice(1)),
     **dict.fromkeys(JOINS, slice(None)),
     "select_n": slice(1, None),
     "dynamic_update_slice": slice(2),
@@ -64,28 +66,43 @@ def has_ignored(labels: Value, classes: int, context: Context) -> bool:
 
     This decides only speed. Finding rows to skip takes a sort and a gather, even if there are none.
     """
-    pending = [labels]  # Then the arrays that they are cut or joined from.
-    for value in itertools.islice(pending, MOST_READERS):
-        # Two steps reach a test of the array, or of another slice of it.
-        if any(_finds_ignored(near, classes, context) for near in nearby(value, 2, context.index)):
-            return True
-        if (node := context.index.producers.get(value)) is None:
-            continue
-        sources = node.inputs[_SOURCES.get(node.op, slice(0))]
-        numbers = (context.constants(source).scalar for source in sources)
-        if any(number is not None and not 0 <= number < classes for number in numbers):
-            return True
-        if node.op != "select_n":  # That may be what takes them out, as in `where(labels < 0, 0, labels)`.
-            pending += (source for source in dict.fromkeys(sources) if source not in pending)
-    return False
+    return any(
+        _holds_ignored(origin, classes, context)
+        or any(_finds_ignored(reader, classes, context) for reader in _readers_of_elements(origin, context))
+        for origin in _origins(labels, context)
+    )
+
+
+def _origins(labels: Value, context: Context) -> set[Value]:
+    """The labels, and the arrays that they are cut, joined or chosen from."""
+    found, pending = set[Value](), [labels]
+    while pending and len(found) < MOST_READERS:
+        value = pending.pop()
+        if value not in found and (node := context.index.producers.get(value)) and node.op in _SOURCES:
+            pending += node.inputs[_SOURCES[node.op]]
+        found.add(value)
+    return found
+
+
+def _holds_ignored(value: Value, classes: int, context: Context) -> bool:
+    array = context.constants(value)
+    if not (array.known and value.is_static and value.size):
+        return False
+    low, high = array.bounds([Bounds(0, size - 1) for size in array.shape])
+    return bool(low < 0 or high >= classes)
+
+
+def _readers_of_elements(value: Value, context: Context) -> Iterator[Node]:
+    """Of the array itself or, one op further, of a slice or a copy of it."""
+    for reader in nearby(value, 1, context.index):
+        yield reader
+        if reader.op in _SOURCES:
+            yield from nearby(reader.outputs[0], 1, context.index)
 
 
 def _finds_ignored(test: Node, classes: int, context: Context) -> bool:
     """Whether it compares with a number, and gives every class the same answer, as `labels >= 0` does."""
-    if test.op not in ("eq", "ne", "lt", "le", "gt", "ge") or held_in(test.inputs[0].dtype) not in (
-        INT,
-        UINT,
-    ):
+    if test.op not in _COMPARISONS or held_in(test.inputs[0].dtype) not in (INT, UINT):
         return False
     numbers = [context.constants(side).scalar for side in test.inputs]
     if numbers.count(None) != 1:
