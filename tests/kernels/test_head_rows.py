@@ -16,6 +16,7 @@ from optax import softmax_cross_entropy as soft_loss
 from sharded import on_the_cpu
 
 import amp
+from amp.graph import ops
 
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
 KIND = "cross-entropy"
@@ -69,7 +70,9 @@ def beside(other):
         (labelled(lambda y: jnp.asarray(y).at[:, :3].set(-100)), True),
         (labelled(lambda y: jnp.pad(y, ((0, 0), (0, 1)))[:, 1:]), False),
         (labelled(lambda y: jnp.asarray(y).at[:, -1].set(0)), False),
-        (labelled(lambda y: jnp.where(y < 0, 0, y)), False),
+        (labelled(lambda y: jnp.concatenate([y[:, 1:], np.full((len(y), 1), -100)], 1)), True),
+        (labelled(lambda y: jnp.where(y == 1, 2, stop_gradient(jnp.where(y > 9, y, -100)))), True),
+        (beside(lambda z: z % 3), False),
         (beside(lambda z: jnp.where(z == -100, 0, 1).sum()), True),
         (beside(lambda z: jnp.arange(40.0)[jnp.where(z < 0, 0, z)]), True),
         (beside(lambda z: z.astype(jnp.float8_e5m2) < jnp.inf), False),
@@ -178,3 +181,16 @@ def test_a_weight_gets_the_gradient_of_only_its_unstopped_use():
     args, mixed = (np.float32(labels % 5) / 3, w, labels), autocast(fn, dtype="float16")
     assert "skipping rows" in rows(mixed, KIND, *args)[0][1]
     assert distance(*(compiled(jax.grad(f))(*args) for f in (mixed, fn))) < TOLERANCE["float16"]
+
+
+def test_smoothed_labels_behind_stop_gradient_are_fused():
+    def fn(weights, w, y):
+        x = w[0] @ w[1]
+        smoothed = stop_gradient(ops.label_smooth(one_hot(x, y) * weights[..., None]))
+        return (soft_loss(x, smoothed) * (y > 9)).sum()
+
+    _, w, labels = small_head(None)
+    args, mixed = (np.float32(labels % 5) / 3, w, labels), autocast(fn, dtype="float16")
+    assert "skipping rows" in rows(mixed, KIND, *args)[0][1]
+    got, wanted = (compiled(jax.grad(f, (0, 1)))(*args) for f in (mixed, fn))
+    assert not got[0].any() and distance(got[1], wanted[1]) < TOLERANCE["float16"]

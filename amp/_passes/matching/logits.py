@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ...graph._ir import Node, Value
@@ -21,7 +21,7 @@ from .softmax import Meaning, Part, follow
 from .twins import twin_of
 from .views import MOST_READERS, is_conversion
 
-DENSE = "a full-size array that is no function of one integer label a row, as soft labels are"
+DENSE = "a full-size array that is no function of one 32-bit integer label a row, as soft labels are"
 _MOST_NODES = 4 * MOST_READERS
 
 
@@ -161,8 +161,9 @@ class Walk:
             share = node.attrs["epsilon"]
             kept = apply("mul", self.operand(node.inputs[0], places, cuts), constant(1 - share))
             return apply("add", kept, constant(share / value.shape[-1]))
-        if node and is_conversion(node) and any(n.op == "label_smooth" for n in self._makers(node)):
-            return self.operand(node.inputs[0], places, cuts)
+        if node and self._passes_on_smoothed(node):
+            term = self.operand(node.inputs[0], places, cuts)
+            return apply(node.op, term) if node.op == "stop_gradient" else term
         tracer = Tracer(self._context, (), rows, classes, stops_gradients=True)
         term, names = tracer.term(value, places), {}
         for name, (array, layout, starts, _) in tracer.operands(term).items():
@@ -179,8 +180,12 @@ class Walk:
         self.read.update(dict.fromkeys(tracer.sources))
         return substituted(term, names)
 
-    def _makers(self, node: Node) -> Iterator[Node]:
-        return filter(None, map(self._context.index.producers.get, node.inputs))
+    def _passes_on_smoothed(self, node: Node) -> bool:
+        """Whether it only converts or stops the result of `label_smooth`, which a tracer cannot follow."""
+        if not (is_conversion(node) or node.op == "stop_gradient"):
+            return False
+        maker = self._context.index.producers.get(node.inputs[0])
+        return maker is not None and (maker.op == "label_smooth" or self._passes_on_smoothed(maker))
 
     def _name(self, key: Hashable, dtype: Any) -> Term:
         return self._names.setdefault(key, variable(f"vector {len(self._names)}", dtype))

@@ -73,9 +73,10 @@ class _Path(NamedTuple):
 
 
 class Tracer:
-    """For one attention, whose scores have these axes.
+    """For one attention or head, whose scores have these axes.
 
-    Floats behind a `stop_gradient` are an operand, unless the kernel `stops_gradients` in a term itself.
+    The float result of a `stop_gradient` is an operand. A head cannot read a dense one, so it asks with
+    `stops_gradients` to have that traced further.
     """
 
     def __init__(

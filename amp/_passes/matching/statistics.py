@@ -199,7 +199,10 @@ class Statistics:
         extra = apply("sub", hit, missed)
         by_row = substituted(extra, dict.fromkeys((_LOGIT, _SHIFTED, _LOG_WEIGHT), PICKED))
         if total is None or len({*tests.values()}) > 1 or not self._is_by_row(by_row):
-            raise Mismatch(f"its sum over the classes takes {DENSE}, or is not linear in the logits")
+            raise Mismatch(
+                f"its sum over the classes takes {DENSE}, or has class weights (index them by the label), "
+                "or is not linear in the logits"
+            )
         for label in {*tests.values()}:
             picked = apply("select_n", self._names_a_class(label), _ZERO, self._picked(extra, label))
             # Zero times NaN is NaN, whichever class the label names.
