@@ -72,6 +72,8 @@ def beside(other):
         (labelled(lambda y: jnp.asarray(y).at[:, -1].set(0)), False),
         (labelled(lambda y: jnp.concatenate([y[:, 1:], np.full((len(y), 1), -100)], 1)), True),
         (labelled(lambda y: jnp.where(y == 1, 2, stop_gradient(jnp.where(y > 9, y, -100)))), True),
+        (labelled(lambda y: jnp.where(y < 0, 0, y)), False),
+        (labelled(lambda y: y % 40), False),
         (beside(lambda z: z % 3), False),
         (beside(lambda z: jnp.where(z == -100, 0, 1).sum()), True),
         (beside(lambda z: jnp.arange(40.0)[jnp.where(z < 0, 0, z)]), True),

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -22,10 +22,10 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SOURCES = {
     **dict.fromkeys((*MOVES, "dynamic_slice", "convert_element_type", "copy", "stop_gradient"), slice(1)),
     **dict.fromkeys(JOINS, slice(None)),
-    "select_n": slice(1, None),
     "dynamic_update_slice": slice(2),
     "scatter": slice(0, None, 2),
 }
+_CHOICES = {"select_n": slice(1, None)}
 
 
 def one_per_row(node: Node, context: Context) -> Gather | None:
@@ -66,20 +66,20 @@ def has_ignored(labels: Value, classes: int, context: Context) -> bool:
 
     This decides only speed. Finding rows to skip takes a sort and a gather, even if there are none.
     """
-    return any(
-        _holds_ignored(origin, classes, context)
-        or any(_finds_ignored(reader, classes, context) for reader in _readers_of_elements(origin, context))
-        for origin in _origins(labels, context)
-    )
+    if any(_holds_ignored(x, classes, context) for x in _origins(labels, _SOURCES | _CHOICES, context)):
+        return True
+    # A test before a choice may be what takes them out, as in `where(labels < 0, 0, labels)`.
+    tests = (test for x in _origins(labels, _SOURCES, context) for test in _readers_of_elements(x, context))
+    return any(_finds_ignored(test, classes, context) for test in tests)
 
 
-def _origins(labels: Value, context: Context) -> set[Value]:
-    """The labels, and the arrays that they are cut, joined or chosen from."""
+def _origins(labels: Value, sources: Mapping[str, slice], context: Context) -> set[Value]:
+    """The labels, and the arrays that these ops take them from."""
     found, pending = set[Value](), [labels]
     while pending and len(found) < MOST_READERS:
         value = pending.pop()
-        if value not in found and (node := context.index.producers.get(value)) and node.op in _SOURCES:
-            pending += node.inputs[_SOURCES[node.op]]
+        if value not in found and (node := context.index.producers.get(value)) and node.op in sources:
+            pending += node.inputs[sources[node.op]]
         found.add(value)
     return found
 
