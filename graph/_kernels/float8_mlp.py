@@ -1,9 +1,4 @@
-"""An MLP of FP8 matmuls, whose activation's gradient is rounded to FP8 in the pass that computes it.
-
-That pass must know its scale beforehand, so it takes a bound: the largest cotangent times the largest slope.
-The two may lie in different places, but E5M2 has thirty octaves, and can spare some. A bound on the
-cotangent from its matmul's operands would save a pass, but with outliers it rounds small gradients to zero.
-"""
+"""An MLP of FP8 matmuls, whose hidden value and its gradient are rounded in the passes that compute them."""
 
 import functools
 import math
@@ -16,30 +11,24 @@ from jax import Array
 from .._device import Device
 from . import float8, hopper
 from .attention.plan import arranged
+from .guessing import quantised_by_guess
 from .kernel import Call, Kernel
 from .matmul import Dimensions
 from .mlp_plan import Mlp, Part, extras_of, matrices, to_operands
 from .products import PRODUCTS
-from .quantising import (
-    E4M3,
-    E5M2,
-    STACK,
-    TILE,
-    Quantised,
-    Quantising,
-    in_both_layouts,
-    peak_of,
-    quantised,
-    quantised_stack,
-)
+from .quantising import E4M3, E5M2, STACK, TILE, Quantised, Quantising, evaluated, quantised, quantised_stack
 from .shortening import shortened
-from .terms import FLOAT, Term, evaluate, pulled_back, slope, variable
+from .terms import FLOAT, Term, pulled_back, variable
 
 _NAME = "float8_mlp"
 _COTANGENT = variable("cotangent", FLOAT)  # Of the hidden value.
 
 
-def _quantising(mlp: Mlp, learned: Sequence[Term]) -> Quantising:
+def _hidden(mlp: Mlp) -> Quantising:
+    return Quantising((mlp.of_products(mlp.function),), (), E4M3, len(mlp.hidden) - 1)
+
+
+def _gradients(mlp: Mlp, learned: Sequence[Term]) -> Quantising:
     def gradient(name: Term) -> Term:
         return shortened(pulled_back(mlp.of_products(mlp.function), name, _COTANGENT))
 
@@ -52,8 +41,13 @@ def _dimensions(mlp: Mlp, which: int) -> Dimensions:
     return ((len(mlp.hidden) - 1,), (int(mlp.transposed[which]),)), ((), ())
 
 
+def _values(mlp: Mlp, products: Sequence[Array], operands: Sequence[Array]) -> dict[Term, Array]:
+    names = (STACK,) if len(products) < len(mlp.weights) else PRODUCTS
+    return dict(zip(names, products, strict=False)) | extras_of(mlp, operands)
+
+
 def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
-    """The residuals are the products, their largest slopes, and each `Quantised` operand of a matmul."""
+    """The residuals are the products, and each `Quantised` operand of a matmul."""
     (given, *all_weights), rows = matrices(mlp, operands), len(mlp.hidden) - 1 if keeps else None
     x = quantised(given, E4M3, leading=rows)
     stacks = mlp.stacks and keeps
@@ -61,16 +55,12 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     second, *weights = (quantised(w, E4M3, leading=1 if keeps else None) for w in apart)
     weights += [quantised_stack(all_weights[1:], E4M3)] if stacks else []
     products = [float8.dot(x, weight, _dimensions(mlp, 0)) for weight in weights]
-    each = jnp.unstack(products[0], axis=-2) if stacks else products
-    values = extras_of(mlp, operands) | {p: y.astype(FLOAT) for p, y in zip(PRODUCTS, each, strict=False)}
-    function = mlp.of_products(mlp.function)
-    hidden = quantised(evaluate(function, values).astype(given.dtype), E4M3, leading=rows)
+    job, values = _hidden(mlp), _values(mlp, products, operands)
+    (hidden,) = (
+        quantised_by_guess(job, values)[0] if keeps else [quantised(*evaluated(job, values).values(), E4M3)]
+    )
     result = arranged(float8.dot(hidden, second, _dimensions(mlp, 1)), *mlp.result, mlp.sizes)
-    if not keeps:
-        return [result]
-    slopes = [peak_of(evaluate(slope(function, name), values)) for name in PRODUCTS[: len(each)]]
-    slopes = [jnp.maximum(*slopes)] if stacks else slopes
-    return [result, *products, *slopes, *jax.tree.leaves([x, hidden, second, *weights])]
+    return [result, *products, *jax.tree.leaves([x, hidden, second, *weights])] if keeps else [result]
 
 
 def _backward(
@@ -81,7 +71,7 @@ def _backward(
     cotangents: Sequence[Array],
 ) -> list[Array]:
     count, rest = 1 if mlp.stacks else len(mlp.weights), iter(residuals)
-    products, slopes = ([next(rest) for _ in range(count)] for _ in range(2))
+    products = [next(rest) for _ in range(count)]
     x, hidden, second, *weights = map(Quantised, rest, rest, rest)
 
     rows = len(mlp.hidden) - 1 if wanted[mlp.second.position] else None
@@ -89,18 +79,15 @@ def _backward(
     of_hidden, of_second = float8.pulled_back(_dimensions(mlp, 1), (True, True), (hidden, second), of_result)
 
     learned = [name for name, part in mlp.extras if wanted[part.position]]
-    bounds = [peak_of(of_hidden).astype(FLOAT) * largest for largest in slopes]
-    names = (STACK,) if mlp.stacks else PRODUCTS
-    values = {_COTANGENT: of_hidden, **dict(zip(names, products, strict=False))} | extras_of(mlp, operands)
-    found = iter(in_both_layouts(_quantising(mlp, learned), values, bounds * (1 + mlp.stacks)))
+    values = {_COTANGENT: of_hidden} | _values(mlp, products, operands)
+    of_products, sums = quantised_by_guess(_gradients(mlp, learned), values)
 
     of_matrices = [(mlp.second, of_second)]
-    for i, (bound, weight) in enumerate(zip(bounds, weights, strict=True)):
-        of_product = Quantised(next(found), bound, next(found))
+    for i, (of_product, weight) in enumerate(zip(of_products, weights, strict=True)):
         of_x, of_weight = float8.pulled_back(_dimensions(mlp, 0), (True, True), (x, weight), of_product)
         of_weights = jnp.unstack(of_weight, axis=1) if mlp.stacks else [of_weight]
         of_matrices += [(mlp.inputs[i], of_x), *zip(mlp.weights[i:], of_weights, strict=False)]
-    return to_operands(mlp, wanted, operands, of_matrices, dict(zip(learned, found, strict=True)))
+    return to_operands(mlp, wanted, operands, of_matrices, dict(zip(learned, sums, strict=True)))
 
 
 def _varies_by_row(mlp: Mlp, part: Part) -> bool:
@@ -116,17 +103,17 @@ def _refuses(call: Call, device: Device) -> str | None:
         return f"the {_NAME} kernel stacks only weights that are [in, out]"
     if any(name.dtype != FLOAT or _varies_by_row(mlp, part) for name, part in mlp.extras):
         return f"the {_NAME} kernel takes no activation that reads a mask, or an array along the rows"
-    job = _quantising(mlp, [name for name, _ in mlp.extras])
+    job = _gradients(mlp, [name for name, _ in mlp.extras])
     if len(job.staged) > len(mlp.weights) + 1:
         return f"its activation has more parameters than the {_NAME} kernel has room for"
     if any(size % TILE for size in (math.prod(mlp.hidden[:-1]), *mlp.widths)):
         return f"the {_NAME} kernel needs multiples of {TILE}"
-    return hopper.refusal(_NAME, device, *job.staged)
+    return hopper.refusal(_NAME, device, *job.staged, *_hidden(mlp).terms)
 
 
 FLOAT8_MLP = Kernel(
     _NAME,
-    lambda _: "rounding its activation's gradient to FP8 in the pass that computes it",
+    lambda _: "rounding its hidden value and its gradient to FP8 in the passes that compute them",
     _forward,
     _backward,
     _refuses,

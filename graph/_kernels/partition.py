@@ -21,6 +21,8 @@ from .platforms import Exported, on_each_device
 Axes = tuple[str | None, ...]
 # The copy engine moves rows of whole 16-byte words.
 _ALIGNED = 8
+# The dtype of a result that is the largest of the devices' own. As bits, magnitudes order with NaN on top.
+PEAK = np.dtype(np.uint32)
 
 
 class Signature(NamedTuple):
@@ -95,12 +97,15 @@ def _partition(
     names, grid = list(places), _grid(places)
     tiles = [_tiles(grid, names, x) for x in arrays]
 
-    def summed(x: Array, result: _Array) -> Array:
+    def combined(x: Array, result: _Array) -> Array:
         lacking = [i for i, name in enumerate(names) if name not in result.axes]
-        if not lacking or not jnp.issubdtype(x.dtype, jnp.floating):
+        if not lacking or not (x.dtype == PEAK or jnp.issubdtype(x.dtype, jnp.floating)):
             return x
         ways = math.prod(grid.shape[i] for i in lacking)
         among = groups or np.moveaxis(grid, lacking, range(-len(lacking), 0)).reshape(-1, ways).tolist()
+        if x.dtype == PEAK:
+            largest: Array = lax.pmax(x, "devices", axis_index_groups=among)
+            return largest
         total: Array = lax.psum(x.astype(np.float32), "devices", axis_index_groups=among)
         return (total / (len(among[0]) // ways)).astype(x.dtype)
 
@@ -111,7 +116,7 @@ def _partition(
         ]
         # The mesh that is in scope while XLA compiles has nothing to do with this program.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            return list(map(summed, on_each_device(local, types, *given), arrays[count:]))
+            return list(map(combined, on_each_device(local, types, *given), arrays[count:]))
 
     shardings = [sharding_of_grid(devices, tile) for tile in tiles]
     mesh = jax.sharding.Mesh(np.array(devices), ("devices",))

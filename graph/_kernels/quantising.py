@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from . import hopper
 from .products import PRODUCTS
+from .split import PEAK
 from .terms import FLOAT, Term, evaluate, variable
 
 # Keeps the scale of an all-zero tensor finite.
@@ -45,6 +46,10 @@ def peak_of(x: Array) -> Array:
     return jnp.max(jnp.abs(x), initial=None if x.size else 0)  # An initial value takes a launch.
 
 
+def peak_bits(x: Array) -> Array:
+    return jnp.max(lax.bitcast_convert_type(jnp.abs(x.astype(FLOAT)), PEAK))
+
+
 def quantised(x: Array, dtype: Any, *, leading: int | None = None) -> Quantised:
     """Given how many axes are `leading`, it is also turned."""
     x, peak = _with_peak(x)
@@ -58,7 +63,7 @@ def quantised_stack(matrices: Sequence[Array], dtype: Any) -> Quantised:
     """Two of them with one scale, as [rows, 2, columns]."""
     arrays, peaks = zip(*map(_with_peak, matrices), strict=True)
     job, peak = Quantising(PRODUCTS, (), dtype, 1, stacks=True), jnp.maximum(*peaks)
-    values, turned = in_both_layouts(job, dict(zip(PRODUCTS, arrays, strict=True)), [peak, peak])
+    values, turned = in_both_layouts(job, dict(zip(PRODUCTS, arrays, strict=True)), [peak])
     return Quantised(values, peak, turned)
 
 
@@ -89,32 +94,55 @@ class Quantising(NamedTuple):
     dtype: Any
     leading: int
     stacks: bool = False  # Its two terms leave as one array, with an axis of 2 after the leading ones.
+    # It is given guesses. For each, it also gives the true peak or the guess if that is larger, as a `PEAK`.
+    finds_peaks: bool = False
 
     @property
     def staged(self) -> list[Term]:
         return [*self.terms, *(term for term in dict.fromkeys(self.summed) if term not in self.terms)]
 
+    @property
+    def members(self) -> list[tuple[Term, ...]]:
+        """The terms of each array that it rounds. An array has one scale."""
+        return [self.terms] if self.stacks else [(term,) for term in self.terms]
 
-def in_both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequence[Array]) -> list[Array]:
-    """Each term, scaled for its peak, as it lies and turned, and then the sums.
 
-    The values have one rank, but for a STACK, which is not the first. The bf16 ones are whole, and the fp32
-    ones have size 1 on the leading axes.
+def evaluated(job: Quantising, values: Mapping[Term, Array]) -> dict[Term, Array]:
+    """Its staged terms, in bf16."""
+    known = {name: x.astype(FLOAT) for name, x in values.items()}
+    if STACK in known:
+        known.update(zip(PRODUCTS, jnp.unstack(known.pop(STACK), axis=job.leading), strict=True))
+    shape = jnp.broadcast_shapes(*(x.shape for x in known.values()))
+    return {t: jnp.broadcast_to(evaluate(t, known), shape).astype(jnp.bfloat16) for t in job.staged}
+
+
+def in_both_layouts(
+    job: Quantising, values: Mapping[Term, Array], peaks: Sequence[Array], earlier: Sequence[Array] = ()
+) -> list[Array]:
+    """Each array, scaled for its peak, as it lies and turned. Then the sums, and any peaks that it finds.
+
+    The values have one rank, but for a STACK. The bf16 ones are whole, and the fp32 ones have size 1 on the
+    leading axes. `earlier` has the peaks and then the arrays of an earlier call. Those are given back as they
+    are if all scales are the same, and else overwritten.
     """
-    names, (whole, *_) = list(values), (x for x in values.values() if x.dtype != FLOAT)
-    order = (*range(job.leading, whole.ndim + job.stacks), *range(job.leading))
+    names = list(values)
+    rank = values[names[0]].ndim - (names[0] == STACK)
+    order = (*range(job.leading, rank + job.stacks), *range(job.leading))
+    cut = len(names) + len(peaks)
 
     def plain(*arrays: Array) -> list[Array]:
-        known = {name: x.astype(FLOAT) for name, x in zip(names, arrays, strict=False)}
-        if STACK in known:
-            known.update(zip(PRODUCTS, jnp.unstack(known.pop(STACK), axis=job.leading), strict=True))
-        shape = jnp.broadcast_shapes(*(x.shape for x in known.values()))
-        staged = {t: jnp.broadcast_to(evaluate(t, known), shape).astype(jnp.bfloat16) for t in job.staged}
-        pairs = zip(job.terms, arrays[len(names) :], strict=True)
-        rounded = [_rounded(staged[term], peak, job.dtype) for term, peak in pairs]
-        rounded = [jnp.stack(rounded, job.leading)] if job.stacks else rounded
+        staged = evaluated(job, dict(zip(names, arrays, strict=False)))
+        members = [[staged[term] for term in terms] for terms in job.members]
+        pairs = list(zip(members, arrays[len(names) : cut], strict=True))
+        rounded = [[_rounded(x, peak, job.dtype) for x in xs] for xs, peak in pairs]
+        joined = [jnp.stack(xs, job.leading) if job.stacks else xs[0] for xs in rounded]
         sums = [staged[term].sum(range(job.leading), FLOAT) for term in job.summed]
-        return [*(each for x in rounded for each in (x, x.transpose(order))), *sums]
+        found = [
+            peak_bits(jnp.stack([peak, *(peak_of(x).astype(FLOAT) for x in xs)]))
+            for xs, peak in pairs
+            if job.finds_peaks
+        ]
+        return [*(each for x in joined for each in (x, x.transpose(order))), *sums, *found]
 
     def native(*arrays: Array) -> list[Array]:
         from .mosaic import quantise
@@ -126,13 +154,14 @@ def in_both_layouts(job: Quantising, values: Mapping[Term, Array], peaks: Sequen
         # One device's part may not fit.
         if any(size % TILE for x in flat.values() if x.dtype != FLOAT for size in (len(x), x.shape[-1])):
             return plain(*arrays)
-        found = quantise.both_layouts(job, flat, arrays[len(names) :])
+        found = quantise.both_layouts(job, flat, arrays[len(names) : cut], arrays[cut:])
         return [x.reshape(like.shape) for x, like in zip(found, jax.eval_shape(plain, *arrays), strict=True)]
 
-    axes = tuple(f"axis{i}" for i in range(whole.ndim))
+    axes = tuple(f"axis{i}" for i in range(rank))
     stacked = (*axes[: job.leading], None, *axes[job.leading :])
-    own, count = (stacked, 1) if job.stacks else (axes, len(job.terms))
-    results = [own, tuple(own[i] for i in order)] * count + [axes[job.leading :]] * len(job.summed)
-    operands = [stacked if name == STACK else axes for name in names]
-    run = hopper.on_hopper(native, plain, operands + [()] * len(peaks), results)
-    return list(run(*values.values(), *peaks))
+    own = stacked if job.stacks else axes
+    layouts = [own, tuple(own[i] for i in order)] * len(peaks)
+    operands = [stacked if name == STACK else axes for name in names] + [()] * len(peaks)
+    results = layouts + [axes[job.leading :]] * len(job.summed) + [()] * (len(peaks) * job.finds_peaks)
+    run = hopper.on_hopper(native, plain, operands + ([()] * len(peaks) + layouts) * bool(earlier), results)
+    return list(run(*values.values(), *peaks, *earlier))

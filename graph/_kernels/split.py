@@ -10,10 +10,10 @@ from jax import Array, P, lax
 
 from .._sharding import varying_alike, with_result_sharding
 from .._varied import Function, of_varied, select
-from .partition import Axes, Signature, partitioned
+from .partition import PEAK, Axes, Signature, partitioned
 from .platforms import Exported, has_symbolic_size, on_cuda
 
-__all__ = ["Axes", "is_partly_manual", "on_parts"]
+__all__ = ["PEAK", "Axes", "is_partly_manual", "on_parts"]
 
 
 def on_parts(
@@ -30,8 +30,9 @@ def on_parts(
     lowered, with no mesh in scope. The result cannot be differentiated.
 
     Axes of one name are split alike, and the last axis of a half array stays a multiple of 8. A float result
-    that lacks a name is a sum along it; any other must be the same all along it. An operand may have size 1
-    where others have more, and one whose position is in `shared` may do so whatever the others have.
+    that lacks a name is a sum along it, and a `PEAK` is the largest; any other must be the same all along it.
+    An operand may have size 1 where others have more, and one whose position is in `shared` may do so
+    whatever the others have.
     """
     signature = Signature(tuple(operands), tuple(results), frozenset(shared), exported)
 

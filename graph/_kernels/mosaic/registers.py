@@ -75,16 +75,16 @@ def kernel_call(body: Callable[..., None], **options: Any) -> Callable[..., Any]
     return lambda *operands: lax.optimization_barrier(call(*operands))
 
 
-def in_place(run: Callable[[Ref], Sequence[Array]], array: Array) -> list[Array]:
-    """An array as a kernel that is given its ref leaves it, and then that kernel's outputs."""
+def in_place(run: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
+    """Arrays as a kernel that is given their refs leaves them, and then that kernel's outputs."""
 
-    def update(x: Array) -> list[Array]:
-        outputs = run(ref := jax.new_ref(x))
-        return [jax.freeze(ref), *outputs]
+    def update(*given: Array) -> list[Array]:
+        outputs = run(*(refs := list(map(jax.new_ref, given))))
+        return [*map(jax.freeze, refs), *outputs]
 
     # In a loop, XLA would fuse the call with a slice of a larger buffer, and forget that its operand and its
     # result are one. The kernel would then read memory that nothing wrote.
-    return list(lax.optimization_barrier(jax.jit(update)(lax.optimization_barrier(array))))
+    return list(lax.optimization_barrier(jax.jit(update)(*map(lax.optimization_barrier, arrays))))
 
 
 def padded(x: Array, shape: Sequence[int]) -> Array:
