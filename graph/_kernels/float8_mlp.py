@@ -16,7 +16,17 @@ from .kernel import Call, Kernel
 from .matmul import Dimensions
 from .mlp_plan import Mlp, Part, extras_of, matrices, to_operands
 from .products import PRODUCTS
-from .quantising import E4M3, E5M2, STACK, TILE, Quantised, Quantising, evaluated, quantised, quantised_stack
+from .quantising import (
+    E4M3,
+    E5M2,
+    STACK,
+    TILE,
+    Quantised,
+    Quantising,
+    evaluated,
+    quantised,
+    quantised_jointly,
+)
 from .shortening import shortened
 from .terms import FLOAT, Term, pulled_back, variable
 
@@ -46,19 +56,30 @@ def _values(mlp: Mlp, products: Sequence[Array], operands: Sequence[Array]) -> d
     return dict(zip(names, products, strict=False)) | extras_of(mlp, operands)
 
 
+def _weight(members: Sequence[Array], keeps: bool) -> Quantised:
+    """One weight, or the stack of two. They are master weights, or in bf16."""
+    if not keeps:
+        return quantised(members[0].astype(jnp.bfloat16), E4M3)
+    job = Quantising(PRODUCTS[: len(members)], (), E4M3, 1, stacks=len(members) > 1)
+    values = dict(zip(job.terms, members, strict=True))
+    # A guess saves a master weight its copy in bf16. For one in bf16, it would save too little.
+    return (
+        quantised_by_guess(job, values)[0][0] if members[0].dtype == FLOAT else quantised_jointly(job, values)
+    )
+
+
 def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     """The residuals are the products, and each `Quantised` operand of a matmul."""
-    (given, *all_weights), rows = matrices(mlp, operands), len(mlp.hidden) - 1 if keeps else None
+    (given, last, *firsts), rows = matrices(mlp, operands), len(mlp.hidden) - 1 if keeps else None
     x = quantised(given, E4M3, leading=rows)
-    stacks = mlp.stacks and keeps
-    apart = all_weights[:1] if stacks else all_weights
-    second, *weights = (quantised(w, E4M3, leading=1 if keeps else None) for w in apart)
-    weights += [quantised_stack(all_weights[1:], E4M3)] if stacks else []
+    groups = [firsts] if mlp.stacks and keeps else [[w] for w in firsts]
+    second, *weights = (_weight(members, keeps) for members in ([last], *groups))
     products = [float8.dot(x, weight, _dimensions(mlp, 0)) for weight in weights]
     job, values = _hidden(mlp), _values(mlp, products, operands)
-    (hidden,) = (
-        quantised_by_guess(job, values)[0] if keeps else [quantised(*evaluated(job, values).values(), E4M3)]
-    )
+    if keeps:
+        (hidden,), _ = quantised_by_guess(job, values)
+    else:
+        hidden = quantised(evaluated(job, values)[job.terms[0]], E4M3)
     result = arranged(float8.dot(hidden, second, _dimensions(mlp, 1)), *mlp.result, mlp.sizes)
     return [result, *products, *jax.tree.leaves([x, hidden, second, *weights])] if keeps else [result]
 
@@ -87,6 +108,7 @@ def _backward(
         of_x, of_weight = float8.pulled_back(_dimensions(mlp, 0), (True, True), (x, weight), of_product)
         of_weights = jnp.unstack(of_weight, axis=1) if mlp.stacks else [of_weight]
         of_matrices += [(mlp.inputs[i], of_x), *zip(mlp.weights[i:], of_weights, strict=False)]
+    of_matrices = [(part, x.astype(operands[part.position].dtype)) for part, x in of_matrices]
     return to_operands(mlp, wanted, operands, of_matrices, dict(zip(learned, sums, strict=True)))
 
 

@@ -8,14 +8,16 @@ clipped: a low guess costs time, and a high one costs the smallest values at mos
 import functools
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._sharding import most_devices
 from .quantising import E4M3, E5M2, Quantised, Quantising, evaluated, in_both_layouts
 from .terms import FLOAT, Term
 
-# The sample has one row in so many. Those include a sequence's first token, where the worst outliers often lie.
+# The sample has one row in so many, and so a sequence's first token, where the worst outliers often lie.
 _STRIDE = 32
 # As factors on the sample's peak. Gradients have longer tails, and E5M2 has twice the octaves.
 _HEADROOM = {E4M3: 4, E5M2: 16}
@@ -54,13 +56,15 @@ def _guess(samples: Sequence[Array], dtype: np.dtype) -> Array:
 def _peak_and_typical(samples: Sequence[Array]) -> tuple[Array, Array]:
     """The typical size is the geometric mean of those that are not zero, as a few outliers hardly move it."""
 
-    def merged(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
+    def merged(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array, Array]:
         return jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]
 
     sizes = (jnp.abs(x.astype(FLOAT)) for x in samples)
     each = functools.reduce(
         merged, ((x, jnp.log2(jnp.where(x != 0, x, 1)), (x != 0).astype(FLOAT)) for x in sizes)
     )
-    # As one reduction, the three take half the launches.
-    peak, octaves, count = lax.reduce(each, (np.float32(0),) * 3, merged, range(samples[0].ndim))
+    if most_devices(jax.typeof(samples[0])) == 1:  # One reduction takes fewer launches, but many collectives.
+        peak, octaves, count = lax.reduce(each, (np.float32(0),) * 3, merged, range(samples[0].ndim))
+    else:
+        peak, octaves, count = each[0].max(), each[1].sum(), each[2].sum()
     return peak, jnp.exp2(octaves / jnp.maximum(count, 1))

@@ -1,5 +1,6 @@
 """Scaling an array and rounding it to FP8, in the one or two layouts that its products read."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,19 +53,18 @@ def peak_bits(x: Array) -> Array:
 
 def quantised(x: Array, dtype: Any, *, leading: int | None = None) -> Quantised:
     """Given how many axes are `leading`, it is also turned."""
+    if leading is not None:
+        return quantised_jointly(Quantising((_ITSELF,), (), dtype, leading), {_ITSELF: x})
     x, peak = _with_peak(x)
-    if leading is None:
-        return Quantised(_rounded(x, peak, dtype), peak)
-    values, turned = in_both_layouts(Quantising((_ITSELF,), (), dtype, leading), {_ITSELF: x}, [peak])
-    return Quantised(values, peak, turned)
+    return Quantised(_rounded(x, peak, dtype), peak)
 
 
-def quantised_stack(matrices: Sequence[Array], dtype: Any) -> Quantised:
-    """Two of them with one scale, as [rows, 2, columns]."""
-    arrays, peaks = zip(*map(_with_peak, matrices), strict=True)
-    job, peak = Quantising(PRODUCTS, (), dtype, 1, stacks=True), jnp.maximum(*peaks)
-    values, turned = in_both_layouts(job, dict(zip(PRODUCTS, arrays, strict=True)), [peak])
-    return Quantised(values, peak, turned)
+def quantised_jointly(job: "Quantising", values: Mapping[Term, Array]) -> Quantised:
+    """For a job whose terms are the values themselves, and make one array."""
+    arrays, peaks = zip(*map(_with_peak, values.values()), strict=True)
+    peak = functools.reduce(jnp.maximum, peaks)
+    plain, turned = in_both_layouts(job, dict(zip(values, arrays, strict=True)), [peak])
+    return Quantised(plain, peak, turned)
 
 
 def _with_peak(x: Array) -> tuple[Array, Array]:
@@ -121,9 +121,9 @@ def in_both_layouts(
 ) -> list[Array]:
     """Each array, scaled for its peak, as it lies and turned. Then the sums, and any peaks that it finds.
 
-    The values have one rank, but for a STACK. The bf16 ones are whole, and the fp32 ones have size 1 on the
-    leading axes. `earlier` has the peaks and then the arrays of an earlier call. Those are given back as they
-    are if all scales are the same, and else overwritten.
+    The values have one rank, but for a STACK. The first is whole. So are the others in its dtype, and the
+    rest have size 1 on the leading axes. `earlier` has the peaks and then the arrays of an earlier call.
+    Those are given back as they are if all scales are the same, and else overwritten.
     """
     names = list(values)
     rank = values[names[0]].ndim - (names[0] == STACK)
@@ -151,8 +151,9 @@ def in_both_layouts(
             name: x.reshape(math.prod(x.shape[: job.leading]), *[2] * (name == STACK), -1)
             for name, x in zip(names, arrays, strict=False)
         }
+        first = flat[names[0]]
         # One device's part may not fit.
-        if any(size % TILE for x in flat.values() if x.dtype != FLOAT for size in (len(x), x.shape[-1])):
+        if any(size % TILE for size in (len(first), first.shape[-1])):
             return plain(*arrays)
         found = quantise.both_layouts(job, flat, arrays[len(names) : cut], arrays[cut:])
         return [x.reshape(like.shape) for x, like in zip(found, jax.eval_shape(plain, *arrays), strict=True)]

@@ -76,7 +76,37 @@ def test_it_agrees_with_its_matmuls_one_by_one(kernel_runs, layer):
     assert_agrees(layer, weights())
 
 
-def test_it_lowers_for_cuda():
+def fp32_weights(fn, w):
+    """How many of the kernel's operands are master weights."""
+    (node,) = (node for node in fn.graph(w).walk() if node.fused and node.fused.kind == "float8-mlp")
+    return sum(x.dtype == np.float32 and len(x.shape) == 2 for x in node.inputs)
+
+
+@pytest.mark.parametrize(("layer", "count"), [(gated, 3), (stored_out_by_in, 2), (halves, 0)])
+def test_on_one_device_it_reads_whole_master_weights(kernel_runs, one_device, layer, count):
+    w = weights()
+    w["up"] = w["up"].copy()
+    w["up"][3, 7] = 4  # Outside the sample, and beyond its headroom.
+    assert fp32_weights(both_ways(layer)[0], w) == count
+    assert_agrees(layer, w)
+
+
+def test_a_scans_weights_are_rounded_as_they_are_sliced(one_device):
+    def scanned(w):
+        stacks = {name: w[name] for name in ("gate", "up", "down")}
+        return jax.lax.scan(lambda x, own: (x + gated(own | {"x": x}), None), w["x"], stacks)[0]
+
+    w = weights()
+    w |= {name: np.stack([w[name]] * 2) for name in ("gate", "up", "down")}
+    assert fp32_weights(both_ways(scanned)[0], w) == 0
+
+
+@on_the_cpu()
+def test_on_several_devices_weights_travel_in_half():
+    assert fp32_weights(both_ways(gated)[0], weights()) == (3 if jax.device_count() == 1 else 0)
+
+
+def test_it_lowers_for_cuda(one_device):
     whole, w = both_ways(with_biases)[0], weights()
     text = jax.jit(with_gradient(whole)).trace(w).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @mosaic_gpu" in text
@@ -84,7 +114,7 @@ def test_it_lowers_for_cuda():
 
 @pytest.mark.parametrize("width", [128, 4096])
 def test_outliers_in_different_places_leave_the_other_gradients_their_digits(width):
-    """The bound is then a million times the usual gradient, however long the sums are."""
+    """The largest cotangent times the largest slope is then a million times the usual gradient."""
     w = weights(width=width)
     w["up"] = w["up"] * np.where(np.arange(256) == 0, 2.0**10, 1).astype(np.float32)
     w["down"] = w["down"] * np.where(np.arange(256) == 1, 2.0**10, 1).astype(np.float32)[:, None]
@@ -118,7 +148,7 @@ def test_the_gradient_follows_the_scale_of_the_loss(factor):
     ],
     ids=["checkpoint", "vmap", "frozen weights", "jvp"],
 )
-def test_it_composes(transform):
+def test_it_composes(one_device, transform):
     assert_agrees(with_biases, weights(), transform)
 
 

@@ -78,7 +78,7 @@ def test_the_second_pass_leaves_a_guess_that_holds_alone(kernel_runs):
 
 @pytest.mark.parametrize("outliers", [SAMPLED, UNSAMPLED, (..., slice(0, 384, 64))], ids=str)
 @pytest.mark.parametrize("share_of_zeros", [0, 0.9])
-def test_no_headroom_is_taken_where_outliers_have_used_up_the_range(outliers, share_of_zeros):
+def test_no_headroom_is_taken_where_outliers_have_used_up_the_range(one_device, outliers, share_of_zeros):
     x = inputs([(outliers, 2.0**14)])[X]
     x[(np.random.default_rng(0).random(x.shape) < share_of_zeros) & (x < 2.0**14)] = 0
     ((got,), _) = run(Quantising((X,), (), E4M3, 2), {X: x})

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from mixed import distance, normal
 from sharded import collectives, on_the_cpu
 
-from amp.graph._kernels.split import on_parts
+from amp.graph._kernels.split import PEAK, on_parts
 
 pytestmark = pytest.mark.kernels
 
@@ -131,6 +131,24 @@ def test_a_half_arrays_rows_stay_aligned(columns, local):
     (fn, seen), given = watched(1), [x.astype(np.float16) for x in arrays(columns)]
     jax.jit(fn).lower(*placed(given, mesh_of(1, 4), P(), COLUMNS)).compile()
     assert seen == {(4, 16, local)}
+
+
+@pytest.mark.parametrize("largest", [7.0, np.nan])
+@pytest.mark.parametrize("manual", [set(), {"data"}])
+def test_a_peak_is_the_largest_of_all_devices(largest, manual):
+    def peak(x):
+        return [jnp.max(jax.lax.bitcast_convert_type(jnp.abs(x), PEAK))]
+
+    def fn(x):
+        (bits,) = on_parts(peak, lambda x: [0 * peak(x)[0]], [("rows", "columns")], [()])(x)
+        return jax.lax.bitcast_convert_type(bits, np.float32)[None]
+
+    x, mesh = np.ones((4, 16), np.float32), mesh_of(2, 2)
+    x[3, 15] = -largest
+    with jax.set_mesh(mesh):
+        fn = jax.shard_map(fn, in_specs=DATA, out_specs=DATA, axis_names=manual) if manual else fn
+        got = jax.jit(fn)(jax.device_put(x, P("data", "model")))
+    np.testing.assert_array_equal(got, [1, largest] if manual else [largest])
 
 
 def test_half_parts_are_summed_in_fp32():

@@ -1,9 +1,8 @@
-"""One pass that computes terms of bf16 matrices, rounds them to FP8, and writes each also transposed."""
+"""One pass that computes terms of matrices, rounds them to FP8, and writes each also transposed."""
 
 import functools
-import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,96 +37,65 @@ from .registers import (
 _RESIDENT = 3
 
 
+class _Memory(NamedTuple):
+    """The kernel's operands and then its results: as arrays or their types, and inside it as refs."""
+
+    whole: list[Any]
+    small: list[Any]
+    peaks: list[Any]
+    earlier_peaks: list[Any]
+    layouts: list[Any]
+    sums: list[Any]  # Of each panel's rows.
+    found: list[Any]  # The peak of each tile.
+
+
+class _Scratch(NamedTuple):
+    tiles: list[Ref]
+    rounded: list[Ref]  # As it lies, and turned.
+    loaded: Ref
+
+
 def both_layouts(
     job: Quantising, values: Mapping[Term, Array], peaks: Sequence[Array], earlier: Sequence[Array] = ()
 ) -> list[Array]:
     """As `quantising.in_both_layouts`, for matrices that whole tiles cover."""
-    whole = {name: x for name, x in values.items() if x.dtype != FLOAT}
+    rows, *_, columns = next(iter(values.values())).shape
+    whole = {name: x for name, x in values.items() if len(x) == rows}
     small = {name: x for name, x in values.items() if name not in whole}
-    (rows, *_, columns), half = next((x.shape, x.dtype) for x in whole.values())
     names = [part for name in whole for part in (PRODUCTS if name == STACK else (name,))]
     # A thread block has one tile, so several must fit on a multiprocessor to keep its memory busy.
     height = TILE if len(names) == 1 else PANEL
     total = rows // height * (columns // TILE)
+    # Starting a thread block for each tile would take long, even if all ended at once.
     blocks = min(total, _RESIDENT * hopper.multiprocessors()) if earlier else total
-    exact = needs_exact_math(*job.staged)
-    inputs = (
-        [*whole.values()],
-        [*small.values()],
-        *([x.reshape(1) for x in xs] for xs in (peaks, earlier[: len(peaks)])),
-    )
     two = (2,) * job.stacks
     layouts = [jax.ShapeDtypeStruct(x, job.dtype) for x in ((rows, *two, columns), (*two, columns, rows))]
-    outputs = (
-        [layouts] * len(peaks),
-        [jax.ShapeDtypeStruct((rows // PANEL, columns), FLOAT)] * len(job.summed),
-        [jax.ShapeDtypeStruct((total,), FLOAT)] * (len(peaks) * job.finds_peaks),
+    given = _Memory(
+        whole=[*whole.values()],
+        small=[*small.values()],
+        peaks=[x.reshape(1) for x in peaks],
+        earlier_peaks=[x.reshape(1) for x in earlier[: len(peaks)]],
+        layouts=[layouts] * len(peaks),
+        sums=[jax.ShapeDtypeStruct((rows // PANEL, columns), FLOAT)] * len(job.summed),
+        found=[jax.ShapeDtypeStruct((total,), FLOAT)] * (len(peaks) * job.finds_peaks),
     )
-    arrays, structure = jax.tree.flatten((*inputs, *outputs))
-    count = len(jax.tree.leaves(inputs))
-
-    def round_tile(
-        refs: Sequence[Ref], index: Array, tiles: list[Ref], rounded: list[Ref], loaded: Ref
-    ) -> None:
-        sources, vectors, numbers, _, results, sums, found = jax.tree.unflatten(structure, refs)
-        sources = [part for x in sources for part in ((x.at[:, 0], x.at[:, 1]) if x.ndim == 3 else (x,))]
-        if job.stacks:
-            results = [(plain.at[:, i], turned.at[i]) for plain, turned in results for i in (0, 1)]
-        down, across = divided(index, columns // TILE)
-        place = pl.ds(down * height, height), pl.ds(across * TILE, TILE)
-        for source, tile in zip(sources, tiles, strict=True):
-            mg.copy_gmem_to_smem(source.at[place], tile, loaded)
-        # Working out the scales here saves a launch.
-        factors = [1 / scale_for(number[0], job.dtype) for number in numbers] * (1 + job.stacks)
-        mg.barrier_wait(loaded)
-
-        pieces = [(row, column) for column in range(0, TILE, PANEL) for row in range(0, height, PANEL)]
-        if job.staged != names:  # The terms take the places of the tiles that they are computed from.
-            for row, column in pieces:
-                panels = [tile.at[pl.ds(row, PANEL), pl.ds(column, PANEL)] for tile in tiles]
-                known = {name: panel[...].astype(FLOAT) for name, panel in zip(names, panels, strict=True)}
-                known.update(zip(small, (_spread(x, across * TILE + column) for x in vectors), strict=True))
-                for panel, x in zip(panels, evaluated(job.staged, known, SHAPE, exact=exact), strict=False):
-                    panel[...] = x.astype(half)
-            mg.commit_smem()
-
-        row_peaks = []
-        for number, (tile, factor, (plain, turned)) in enumerate(zip(tiles, factors, results, strict=False)):
-            if number:
-                mg.wait_smem_to_gmem(0, wait_read_only=True)
-            row_peaks.append(_round(tile, factor, *rounded, finds_peaks=job.finds_peaks))
-            mg.commit_smem()
-            mg.copy_smem_to_gmem(rounded[0], plain.at[place])
-            mg.copy_smem_to_gmem(rounded[1], turned.at[place[::-1]])
-        for i, ref in enumerate(found):
-            own = sum(row_peaks, []) if job.stacks else row_peaks[i]
-            ref[index] = jnp.maximum(functools.reduce(jnp.maximum, own).max(), numbers[i][0])
-        for term, ref in zip(job.summed, sums, strict=True):
-            for row, column in pieces:
-                panel = tiles[job.staged.index(term)].at[pl.ds(row, PANEL), pl.ds(column, PANEL)]
-                line = down * (height // PANEL) + row // PANEL
-                ref[line, pl.ds(across * TILE + column, PANEL)] = column_sums(panel)
-        mg.wait_smem_to_gmem(0, wait_read_only=not hopper.INTERPRET)
+    operands, (types, results) = jax.tree.leaves(given[:4]), jax.tree.flatten(given[4:])
 
     def kernel(*refs: Ref, **scratch: Any) -> None:
-        block = lax.axis_index("block")
-        if not earlier:
-            return round_tile(refs, block, **scratch)
-        # Starting a thread block for each tile would take long, even if all ended at once.
-        _, _, needed, used, *_ = jax.tree.unflatten(structure, refs)
-        differ = (
-            scale_for(a[0], job.dtype) != scale_for(b[0], job.dtype)
-            for a, b in zip(needed, used, strict=True)
-        )
-        share = divided(total - block + (blocks - 1), blocks)[0]
-        turns = lax.select(functools.reduce(operator.or_, differ), share, np.int32(0))
-        return each_of(0, turns)(lambda turn: round_tile(refs, block + turn * blocks, **scratch))
+        memory, block = jax.tree.unflatten(jax.tree.structure(given), refs), lax.axis_index("block")
+        do = functools.partial(_tile, job, [*names, *small], memory, _Scratch(**scratch))
+        if earlier:
+            share = divided(total - block + (blocks - 1), blocks)[0]
+            turns = lax.select(_is_stale(job, memory), share, np.int32(0))
+            each_of(0, turns)(lambda turn: do(block + turn * blocks))
+        else:
+            do(block)
 
     call = kernel_call(
         kernel,
-        out_type=[] if earlier else arrays[count:],
+        out_type=[] if earlier else types,
         scratch_types={
-            "tiles": [tiled_buffers((height, TILE), half)] * len(names),
+            "tiles": [tiled_buffers((height, TILE), jnp.bfloat16)] * len(names),
             "rounded": [tiled_buffers(shape, job.dtype) for shape in ((height, TILE), (TILE, height))],
             "loaded": mg.Barrier(num_arrivals=len(names)),
         },
@@ -136,17 +104,82 @@ def both_layouts(
         kernel_name="quantise_again" if earlier else "quantise",
         interpret=hopper.INTERPRET,
         compiler_params=mg.CompilerParams(
-            approx_math=not exact,
+            approx_math=not needs_exact_math(*job.staged),
             unsafe_no_auto_barriers=True,  # `commit_smem` comes before a thread reads what another stored.
             reduction_scratch_bytes=256 * job.finds_peaks,
             lowering_semantics=mg.LoweringSemantics.Lane,
         ),
     )
     if earlier:
-        stale = (x.reshape(like.shape) for x, like in zip(earlier[len(peaks) :], arrays[count:], strict=True))
-        return in_place(functools.partial(call, *arrays[:count]), *stale)
-    rounded, sums, found = jax.tree.unflatten(jax.tree.structure(outputs), call(*arrays[:count]))
+        arrays = (x.reshape(like.shape) for x, like in zip(earlier[len(peaks) :], types, strict=True))
+        return in_place(functools.partial(call, *operands), *arrays)
+    rounded, sums, found = jax.tree.unflatten(results, call(*operands))
     return [*jax.tree.leaves(rounded), *(x.sum(0) for x in sums), *map(peak_bits, found)]
+
+
+def _is_stale(job: Quantising, memory: _Memory) -> Array:
+    new, old = ([scale_for(x[0], job.dtype) for x in xs] for xs in (memory.peaks, memory.earlier_peaks))
+    return functools.reduce(jnp.logical_or, map(jnp.not_equal, new, old))
+
+
+def _tile(job: Quantising, names: Sequence[Term], memory: _Memory, scratch: _Scratch, index: Array) -> None:
+    """The `names` are those of the tiles, and then those of the small values."""
+    tiles, height = scratch.tiles, scratch.tiles[0].shape[0]
+    down, across = divided(index, memory.whole[0].shape[-1] // TILE)
+    place = pl.ds(down * height, height), pl.ds(across * TILE, TILE)
+    wait = _fetch(memory.whole, place, scratch)
+    # Working out the scales here saves a launch.
+    factors = [1 / scale_for(peak[0], job.dtype) for peak in memory.peaks] * (1 + job.stacks)
+    wait()
+
+    pieces = [(row, column) for column in range(0, TILE, PANEL) for row in range(0, height, PANEL)]
+    if job.staged != names:  # The terms take the places of the tiles that they are computed from.
+        for row, column in pieces:
+            panels = [tile.at[pl.ds(row, PANEL), pl.ds(column, PANEL)] for tile in tiles]
+            values = [panel[...].astype(FLOAT) for panel in panels]
+            values += [_spread(x, across * TILE + column) for x in memory.small]
+            known, exact = dict(zip(names, values, strict=True)), needs_exact_math(*job.staged)
+            for panel, x in zip(panels, evaluated(job.staged, known, SHAPE, exact=exact), strict=False):
+                panel[...] = x.astype(panel.dtype)
+        mg.commit_smem()
+
+    results, row_peaks = memory.layouts, list[list[Array]]()
+    if job.stacks:
+        results = [(plain.at[:, i], turned.at[i]) for plain, turned in results for i in (0, 1)]
+    for tile, factor, (plain, turned) in zip(tiles, factors, results, strict=False):
+        if row_peaks:
+            mg.wait_smem_to_gmem(0, wait_read_only=True)
+        row_peaks.append(_round(tile, factor, *scratch.rounded, finds_peaks=job.finds_peaks))
+        mg.commit_smem()
+        mg.copy_smem_to_gmem(scratch.rounded[0], plain.at[place])
+        mg.copy_smem_to_gmem(scratch.rounded[1], turned.at[place[::-1]])
+    for i, ref in enumerate(memory.found):
+        own = [*row_peaks[0], *row_peaks[1]] if job.stacks else row_peaks[i]
+        ref[index] = jnp.maximum(functools.reduce(jnp.maximum, own).max(), memory.peaks[i][0])
+    for term, ref in zip(job.summed, memory.sums, strict=True):
+        for row, column in pieces:
+            panel = tiles[job.staged.index(term)].at[pl.ds(row, PANEL), pl.ds(column, PANEL)]
+            line = down * (height // PANEL) + row // PANEL
+            ref[line, pl.ds(across * TILE + column, PANEL)] = column_sums(panel)
+    mg.wait_smem_to_gmem(0, wait_read_only=not hopper.INTERPRET)
+
+
+def _fetch(whole: Sequence[Ref], place: tuple[Any, Any], scratch: _Scratch) -> Callable[[], None]:
+    """Start to fill the tiles. What it gives waits until they are full."""
+    sources = [part for x in whole for part in ((x.at[:, 0], x.at[:, 1]) if x.ndim == 3 else (x,))]
+    if sources[0].dtype != FLOAT:
+        for source, tile in zip(sources, scratch.tiles, strict=True):
+            mg.copy_gmem_to_smem(source.at[place], tile, scratch.loaded)
+        return lambda: mg.barrier_wait(scratch.loaded)
+    # The copy engine cannot round, so fp32 goes through registers. All loads start before any is needed.
+    rows = range(0, place[0].size, PANEL)
+    parts = (source.at[pl.ds(place[0].start + row, PANEL), place[1]] for source in sources for row in rows)
+    loaded = [mosaic_load(part, MATRIX) for part in parts]
+    for panel, x in zip(
+        (tile.at[pl.ds(row, PANEL)] for tile in scratch.tiles for row in rows), loaded, strict=True
+    ):
+        panel[...] = x.astype(panel.dtype)
+    return lambda: mg.commit_smem()
 
 
 def _spread(ref: Ref, column: Array) -> Array:
