@@ -15,10 +15,10 @@ from jax import Array, lax
 
 from .._sharding import most_devices
 from .quantising import E4M3, E5M2, Quantised, Quantising, evaluated, in_both_layouts
-from .terms import FLOAT, Term
+from .terms import FLOAT, INT, Term
 
-# The sample has one row in so many, and so a sequence's first token, where the worst outliers often lie.
-_STRIDE = 32
+# The sample has one row in so many. It is odd, or in a batch of short sequences all could be first tokens.
+_STRIDE = 33
 # As factors on the sample's peak. Gradients have longer tails, and E5M2 has twice the octaves.
 _HEADROOM = {E4M3: 4, E5M2: 16}
 # Beside outliers, the typical value has no range to spare. Headroom leaves it this many octaves above the
@@ -28,43 +28,59 @@ _MARGIN = 3
 
 def quantised_by_guess(job: Quantising, values: Mapping[Term, Array]) -> tuple[list[Quantised], list[Array]]:
     """The job's arrays and its sums. The values are as `in_both_layouts` takes them."""
-    sample = evaluated(job, _sampled(values, job.leading))
-    guesses = [_guess([sample[term] for term in terms], job.dtype) for terms in job.members]
-    made, count = in_both_layouts(job._replace(finds_peaks=True), values, guesses), len(guesses)
-    layouts, sums = made[: 2 * count], made[2 * count : -count]
-    peaks = [lax.bitcast_convert_type(bits, FLOAT) for bits in made[-count:]]
-    layouts = in_both_layouts(job._replace(summed=()), values, peaks, [*guesses, *layouts])
-    return list(map(Quantised, layouts[::2], peaks, layouts[1::2])), sums
+    # Merging the leading axes could move rows between devices, so it samples the longest.
+    axis = int(np.argmax(next(iter(values.values())).shape[: job.leading]))
+    sample = evaluated(job, _sampled(values, axis))
+    guesses = [_guess([sample[term] for term in terms], axis, job.dtype) for terms in job.members]
+    first = in_both_layouts(job._replace(finds_peaks=True), values, guesses)
+    layouts = in_both_layouts(
+        job._replace(summed=()), values, first.peaks, [*guesses, *first.layouts]
+    ).layouts
+    return list(map(Quantised, layouts[::2], first.peaks, layouts[1::2])), first.sums
 
 
-def _sampled(values: Mapping[Term, Array], leading: int) -> dict[Term, Array]:
-    """Along the longest of the leading axes. Merging those could move rows between devices."""
-    axis = int(np.argmax(next(iter(values.values())).shape[:leading]))
-    # Or XLA would keep the forward pass's sample for the backward pass's.
+def _sampled(values: Mapping[Term, Array], axis: int) -> dict[Term, Array]:
+    """It has the first row, as the worst outliers often lie in a first token, and at least one other."""
+    # Without the barrier, XLA would keep the forward pass's sample for the backward pass's.
     arrays = lax.optimization_barrier(list(values.values()))
-    return {name: lax.slice_in_dim(x, 0, None, _STRIDE, axis) for name, x in zip(values, arrays, strict=True)}
+    stride = min(_STRIDE, arrays[0].shape[axis] - 1)
+    return {name: lax.slice_in_dim(x, 0, None, stride, axis) for name, x in zip(values, arrays, strict=True)}
 
 
-def _guess(samples: Sequence[Array], dtype: np.dtype) -> Array:
-    peak, typical = _peak_and_typical(samples)
+def _guess(samples: Sequence[Array], axis: int, dtype: np.dtype) -> Array:
+    peak, typical = _peak_and_typical(samples, axis)
     limits = jnp.finfo(dtype)
     spare = typical * (float(limits.max) / float(limits.smallest_normal) / 2**_MARGIN)
     wanted = jnp.minimum(peak * _HEADROOM[dtype], jnp.finfo(FLOAT).max)
     return jnp.maximum(peak, jnp.minimum(wanted, spare))
 
 
-def _peak_and_typical(samples: Sequence[Array]) -> tuple[Array, Array]:
-    """The typical size is the geometric mean of those that are not zero, as a few outliers hardly move it."""
+def _peak_and_typical(samples: Sequence[Array], axis: int) -> tuple[Array, Array]:
+    """The typical size is a geometric mean, which a few outliers hardly move, and the least of any sample.
 
-    def merged(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array, Array]:
-        return jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]
-
-    sizes = (jnp.abs(x.astype(FLOAT)) for x in samples)
-    each = functools.reduce(
-        merged, ((x, jnp.log2(jnp.where(x != 0, x, 1)), (x != 0).astype(FLOAT)) for x in sizes)
+    It leaves out zeros, and the first row, which is too large a part of a short sample.
+    """
+    sizes = [jnp.abs(x.astype(FLOAT)) for x in samples]
+    counted = [(x != 0) & (lax.broadcasted_iota(INT, x.shape, axis) > 0) for x in sizes]
+    logs = [jnp.log2(jnp.where(counts, x, 1)) for x, counts in zip(sizes, counted, strict=True)]
+    peak, *sums = _max_and_sums(
+        functools.reduce(jnp.maximum, sizes), *logs, *(x.astype(FLOAT) for x in counted)
     )
-    if most_devices(jax.typeof(samples[0])) == 1:  # One reduction takes fewer launches, but many collectives.
-        peak, octaves, count = lax.reduce(each, (np.float32(0),) * 3, merged, range(samples[0].ndim))
-    else:
-        peak, octaves, count = each[0].max(), each[1].sum(), each[2].sum()
-    return peak, jnp.exp2(octaves / jnp.maximum(count, 1))
+    pairs = zip(sums[: len(sizes)], sums[len(sizes) :], strict=True)
+    means = (jnp.where(count > 0, total / jnp.maximum(count, 1), np.inf) for total, count in pairs)
+    return peak, jnp.exp2(functools.reduce(jnp.minimum, means))
+
+
+def _max_and_sums(*arrays: Array) -> Sequence[Array]:
+    """The first array's maximum, and the sum of each other one."""
+
+    def merged(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
+        return jnp.maximum(a[0], b[0]), *map(jnp.add, a[1:], b[1:])
+
+    # A single reduction saves launches, but across devices it would take many collectives.
+    if most_devices(jax.typeof(arrays[0])) > 1:
+        return [arrays[0].max(), *map(jnp.sum, arrays[1:])]
+    results: Sequence[Array] = lax.reduce(
+        arrays, (np.float32(0),) * len(arrays), merged, range(arrays[0].ndim)
+    )
+    return results

@@ -63,7 +63,7 @@ def quantised_jointly(job: "Quantising", values: Mapping[Term, Array]) -> Quanti
     """For a job whose terms are the values themselves, and make one array."""
     arrays, peaks = zip(*map(_with_peak, values.values()), strict=True)
     peak = functools.reduce(jnp.maximum, peaks)
-    plain, turned = in_both_layouts(job, dict(zip(values, arrays, strict=True)), [peak])
+    plain, turned = in_both_layouts(job, dict(zip(values, arrays, strict=True)), [peak]).layouts
     return Quantised(plain, peak, turned)
 
 
@@ -94,7 +94,7 @@ class Quantising(NamedTuple):
     dtype: Any
     leading: int
     stacks: bool = False  # Its two terms leave as one array, with an axis of 2 after the leading ones.
-    # It is given guesses. For each, it also gives the true peak or the guess if that is larger, as a `PEAK`.
+    # It is given guesses, and gives for each the true peak, or the guess if that is larger.
     finds_peaks: bool = False
 
     @property
@@ -105,6 +105,12 @@ class Quantising(NamedTuple):
     def members(self) -> list[tuple[Term, ...]]:
         """The terms of each array that it rounds. An array has one scale."""
         return [self.terms] if self.stacks else [(term,) for term in self.terms]
+
+
+class Rounded(NamedTuple):
+    layouts: list[Array]  # Each array as it lies, and then turned.
+    sums: list[Array]
+    peaks: list[Array]  # If the job finds them.
 
 
 def evaluated(job: Quantising, values: Mapping[Term, Array]) -> dict[Term, Array]:
@@ -118,12 +124,12 @@ def evaluated(job: Quantising, values: Mapping[Term, Array]) -> dict[Term, Array
 
 def in_both_layouts(
     job: Quantising, values: Mapping[Term, Array], peaks: Sequence[Array], earlier: Sequence[Array] = ()
-) -> list[Array]:
-    """Each array, scaled for its peak, as it lies and turned. Then the sums, and any peaks that it finds.
+) -> Rounded:
+    """The job's arrays, each scaled for its peak.
 
     The values have one rank, but for a STACK. The first is whole. So are the others in its dtype, and the
-    rest have size 1 on the leading axes. `earlier` has the peaks and then the arrays of an earlier call.
-    Those are given back as they are if all scales are the same, and else overwritten.
+    rest have size 1 on the leading axes. `earlier` has the peaks and then the layouts of an earlier call with
+    these values. The kernel overwrites those if a scale differs, and else has nothing to do.
     """
     names = list(values)
     rank = values[names[0]].ndim - (names[0] == STACK)
@@ -165,4 +171,6 @@ def in_both_layouts(
     operands = [stacked if name == STACK else axes for name in names] + [()] * len(peaks)
     results = layouts + [axes[job.leading :]] * len(job.summed) + [()] * (len(peaks) * job.finds_peaks)
     run = hopper.on_hopper(native, plain, operands + ([()] * len(peaks) + layouts) * bool(earlier), results)
-    return list(run(*values.values(), *peaks, *earlier))
+    made, end = list(run(*values.values(), *peaks, *earlier)), len(layouts) + len(job.summed)
+    found = [lax.bitcast_convert_type(bits, FLOAT) for bits in made[end:]]
+    return Rounded(made[: len(layouts)], made[len(layouts) : end], found)

@@ -30,9 +30,9 @@ def on_parts(
     lowered, with no mesh in scope. The result cannot be differentiated.
 
     Axes of one name are split alike, and the last axis of a half array stays a multiple of 8. A float result
-    that lacks a name is a sum along it, and a `PEAK` is the largest; any other must be the same all along it.
-    An operand may have size 1 where others have more, and one whose position is in `shared` may do so
-    whatever the others have.
+    that lacks a name is a sum along it, and a uint32 (`PEAK`) is the largest; any other must be the same all
+    along it. An operand may have size 1 where others have more, and one whose position is in `shared` may do
+    so whatever the others have.
     """
     signature = Signature(tuple(operands), tuple(results), frozenset(shared), exported)
 

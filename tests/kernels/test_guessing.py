@@ -14,7 +14,7 @@ from amp.graph._kernels.terms import FLOAT, apply, variable
 pytestmark = [pytest.mark.kernels, stand_ins_expected]
 X, Y = variable("x", FLOAT), variable("y", FLOAT)
 TERMS = apply("add", X, Y), Y
-SAMPLED, UNSAMPLED = (0, 32, 5), (1, 127, 383)
+SAMPLED, UNSAMPLED = (0, 33, 5), (1, 127, 383)
 
 
 def inputs(places=()):
@@ -69,8 +69,9 @@ def test_the_second_pass_leaves_a_guess_that_holds_alone(kernel_runs):
     @jax.jit
     def twice(*given):
         given = dict(zip(values, given, strict=True))
-        first = in_both_layouts(job, given, [jnp.float32(16)])
-        return first, in_both_layouts(job, given, [jnp.float32(64)], [jnp.float32(63), *first])
+        first = in_both_layouts(job, given, [jnp.float32(16)]).layouts
+        # A false earlier peak, so that rounding again would show.
+        return first, in_both_layouts(job, given, [jnp.float32(64)], [jnp.float32(63), *first]).layouts
 
     for first, second in zip(*jax.device_get(twice(*values.values())), strict=True):
         np.testing.assert_array_equal(first.view(np.uint8), second.view(np.uint8))
@@ -85,11 +86,26 @@ def test_no_headroom_is_taken_where_outliers_have_used_up_the_range(one_device, 
     assert got.peak == 2.0**14
 
 
+@pytest.mark.parametrize("shape", [(8, 32), (4, 64), (8192,)])
+def test_outlying_first_tokens_do_not_pass_for_typical(shape):
+    x = np.array(normal(0, *shape, 128))
+    x.reshape(-1, min(shape[-1], 64), 128)[:, 0] = 2.0**14
+    ((got,), _) = run(Quantising((X,), (), E4M3, len(shape)), {X: x.astype(jnp.bfloat16)})
+    assert got.peak == 2.0**14
+
+
+@pytest.mark.parametrize(("factor", "headroom"), [(1e-4, 1), (0, 4)])
+def test_the_smaller_of_a_stack_keeps_its_range(one_device, factor, headroom):
+    x, y = np.sign(inputs()[X]), (inputs()[Y] * factor).astype(jnp.bfloat16)
+    ((got,), _) = run(Quantising((X, Y), (), E4M3, 2, stacks=True), {X: x, Y: y})
+    assert got.peak == headroom
+
+
 @pytest.mark.parametrize("factor", [1e-20, 1, 1e37])
 def test_zeros_and_the_magnitude_do_not_take_the_headroom_away(factor):
     x = (np.maximum(np.float32(inputs()[X]) - 1, 0) * factor).astype(jnp.bfloat16)
     ((got,), _) = run(Quantising((X,), (), E4M3, 2), {X: x})
-    assert got.peak == 4 * np.float32(x[:, ::32]).max()
+    assert got.peak == 4 * np.float32(x[:, ::33]).max()
 
 
 def test_headroom_does_not_make_a_finite_peak_infinite():
@@ -100,7 +116,7 @@ def test_headroom_does_not_make_a_finite_peak_infinite():
 
 
 def test_a_sample_of_zeros_loses_nothing():
-    x = inputs([((slice(None), slice(0, None, 32)), 0)])[X]
+    x = inputs([((slice(None), slice(0, None, 33)), 0)])[X]
     ((got,), _) = run(Quantising((X,), (), E5M2, 2), {X: x})
     assert got.peak == np.abs(np.float32(x)).max()
     assert_rounded(got, x)

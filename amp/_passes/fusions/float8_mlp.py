@@ -24,7 +24,7 @@ def _match(found: Sequence[Node], context: Context) -> Match:
 
 
 def _in_float8(match: Match, matmuls: int, context: Context) -> Match:
-    """The kernel takes master weights where it can, and spares them their copies in bf16."""
+    """With a row for each matmul, and with master weights where that spares them their copies in bf16."""
     settings, operands = match.settings, list(match.operands)
     assert isinstance(settings, Mlp)
     for parts in (settings.weights, (settings.second,)):
