@@ -32,6 +32,8 @@ from .terms import FLOAT, Term, pulled_back, variable
 
 _NAME = "float8_mlp"
 _COTANGENT = variable("cotangent", FLOAT)  # Of the hidden value.
+# Octaves of headroom for guessed scales. With these, every guess holds in pretrained GPT-2 and SmolLM2.
+_FOR_HIDDEN, _FOR_WEIGHTS, _FOR_GRADIENTS = 2, 3, 4
 
 
 def _hidden(mlp: Mlp) -> Quantising:
@@ -62,10 +64,10 @@ def _weight(members: Sequence[Array], keeps: bool) -> Quantised:
         return quantised(members[0].astype(jnp.bfloat16), E4M3)
     job = Quantising(PRODUCTS[: len(members)], (), E4M3, 1, stacks=len(members) > 1)
     values = dict(zip(job.terms, members, strict=True))
-    # A guess saves a master weight its copy in bf16. For one in bf16, it would save too little.
-    return (
-        quantised_by_guess(job, values)[0][0] if members[0].dtype == FLOAT else quantised_jointly(job, values)
-    )
+    if members[0].dtype != FLOAT:  # With no copy to spare it, a guess would save too little.
+        return quantised_jointly(job, values)
+    (weight,), _ = quantised_by_guess(job, values, _FOR_WEIGHTS)
+    return weight
 
 
 def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
@@ -77,7 +79,7 @@ def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     products = [float8.dot(x, weight, _dimensions(mlp, 0)) for weight in weights]
     job, values = _hidden(mlp), _values(mlp, products, operands)
     if keeps:
-        (hidden,), _ = quantised_by_guess(job, values)
+        (hidden,), _ = quantised_by_guess(job, values, _FOR_HIDDEN)
     else:
         hidden = quantised(evaluated(job, values)[job.terms[0]], E4M3)
     result = arranged(float8.dot(hidden, second, _dimensions(mlp, 1)), *mlp.result, mlp.sizes)
@@ -101,7 +103,7 @@ def _backward(
 
     learned = [name for name, part in mlp.extras if wanted[part.position]]
     values = {_COTANGENT: of_hidden} | _values(mlp, products, operands)
-    of_products, sums = quantised_by_guess(_gradients(mlp, learned), values)
+    of_products, sums = quantised_by_guess(_gradients(mlp, learned), values, _FOR_GRADIENTS)
 
     of_matrices = [(mlp.second, of_second)]
     for i, (of_product, weight) in enumerate(zip(of_products, weights, strict=True)):

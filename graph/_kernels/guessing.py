@@ -14,24 +14,27 @@ import numpy as np
 from jax import Array, lax
 
 from .._sharding import most_devices
-from .quantising import E4M3, E5M2, Quantised, Quantising, evaluated, in_both_layouts
+from .quantising import Quantised, Quantising, evaluated, in_both_layouts
 from .terms import FLOAT, INT, Term
 
 # The sample has one row in so many. It is odd, or in a batch of short sequences all could be first tokens.
 _STRIDE = 33
-# As factors on the sample's peak. Gradients have longer tails, and E5M2 has twice the octaves.
-_HEADROOM = {E4M3: 4, E5M2: 16}
 # Beside outliers, the typical value has no range to spare. Headroom leaves it this many octaves above the
 # subnormals, or is not taken.
 _MARGIN = 3
 
 
-def quantised_by_guess(job: Quantising, values: Mapping[Term, Array]) -> tuple[list[Quantised], list[Array]]:
-    """The job's arrays and its sums. The values are as `in_both_layouts` takes them."""
+def quantised_by_guess(
+    job: Quantising, values: Mapping[Term, Array], headroom: int
+) -> tuple[list[Quantised], list[Array]]:
+    """The job's arrays and its sums, from values as `in_both_layouts` takes them.
+
+    The `headroom` is the most octaves by which a guess exceeds the sample's peak.
+    """
     # Merging the leading axes could move rows between devices, so it samples the longest.
     axis = int(np.argmax(next(iter(values.values())).shape[: job.leading]))
     sample = evaluated(job, _sampled(values, axis))
-    guesses = [_guess([sample[term] for term in terms], axis, job.dtype) for terms in job.members]
+    guesses = [_guess([sample[term] for term in terms], axis, job.dtype, headroom) for terms in job.members]
     first = in_both_layouts(job._replace(finds_peaks=True), values, guesses)
     layouts = in_both_layouts(
         job._replace(summed=()), values, first.peaks, [*guesses, *first.layouts]
@@ -47,11 +50,11 @@ def _sampled(values: Mapping[Term, Array], axis: int) -> dict[Term, Array]:
     return {name: lax.slice_in_dim(x, 0, None, stride, axis) for name, x in zip(values, arrays, strict=True)}
 
 
-def _guess(samples: Sequence[Array], axis: int, dtype: np.dtype) -> Array:
+def _guess(samples: Sequence[Array], axis: int, dtype: np.dtype, headroom: int) -> Array:
     peak, typical = _peak_and_typical(samples, axis)
     limits = jnp.finfo(dtype)
     spare = typical * (float(limits.max) / float(limits.smallest_normal) / 2**_MARGIN)
-    wanted = jnp.minimum(peak * _HEADROOM[dtype], jnp.finfo(FLOAT).max)
+    wanted = jnp.minimum(peak * 2**headroom, jnp.finfo(FLOAT).max)
     return jnp.maximum(peak, jnp.minimum(wanted, spare))
 
 

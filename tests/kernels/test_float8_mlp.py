@@ -86,7 +86,7 @@ def fp32_weights(fn, w):
 def test_on_one_device_it_reads_whole_master_weights(kernel_runs, one_device, layer, count):
     w = weights()
     w["up"] = w["up"].copy()
-    w["up"][3, 7] = 4  # Outside the sample, and beyond its headroom.
+    w["up"][3, 7] = 8  # Outside the sample, and beyond its headroom.
     assert fp32_weights(both_ways(layer)[0], w) == count
     assert_agrees(layer, w)
 

@@ -27,11 +27,10 @@ def inputs(places=()):
 
 
 def run(job, values):
-    return jax.device_get(
-        jax.jit(lambda *given: quantised_by_guess(job, dict(zip(values, given, strict=True))))(
-            *values.values()
-        )
-    )
+    def rounded(*given):
+        return quantised_by_guess(job, dict(zip(values, given, strict=True)), headroom=2)
+
+    return jax.device_get(jax.jit(rounded)(*values.values()))
 
 
 def assert_rounded(got, exact):
@@ -52,7 +51,11 @@ def test_nothing_is_clipped_whether_the_guess_holds_or_not(kernel_runs, dtype, s
     for got, wanted in zip(arrays, [np.stack(exact, 2)] if stacks else exact, strict=True):
         assert_rounded(got, wanted)
     peak = np.abs(np.float32(exact[0])).max()
-    assert arrays[0].peak == peak if outlier < 0 else peak < arrays[0].peak <= peak * (16 if stacks else 4)
+    assert (
+        arrays[0].peak == peak
+        if outlier < 0
+        else peak < arrays[0].peak <= 4 * np.abs(np.float32(exact)).max()
+    )
     np.testing.assert_allclose(total, np.float32(values[Y]).sum((0, 1)), atol=1e-3)
 
 
