@@ -25,7 +25,7 @@ from .quantising import (
     Quantising,
     evaluated,
     quantised,
-    quantised_jointly,
+    quantised_stack,
 )
 from .shortening import shortened
 from .terms import FLOAT, Term, pulled_back, variable
@@ -33,7 +33,7 @@ from .terms import FLOAT, Term, pulled_back, variable
 _NAME = "float8_mlp"
 _COTANGENT = variable("cotangent", FLOAT)  # Of the hidden value.
 # Octaves of headroom for guessed scales. With these, every guess holds in pretrained GPT-2 and SmolLM2.
-_FOR_HIDDEN, _FOR_WEIGHTS, _FOR_GRADIENTS = 2, 3, 4
+_FOR_HIDDEN, _FOR_GRADIENTS = 2, 4
 
 
 def _hidden(mlp: Mlp) -> Quantising:
@@ -58,24 +58,14 @@ def _values(mlp: Mlp, products: Sequence[Array], operands: Sequence[Array]) -> d
     return dict(zip(names, products, strict=False)) | extras_of(mlp, operands)
 
 
-def _weight(members: Sequence[Array], keeps: bool) -> Quantised:
-    """One weight, or the stack of two. They are master weights, or in bf16."""
-    if not keeps:
-        return quantised(members[0].astype(jnp.bfloat16), E4M3)
-    job = Quantising(PRODUCTS[: len(members)], (), E4M3, 1, stacks=len(members) > 1)
-    values = dict(zip(job.terms, members, strict=True))
-    if members[0].dtype != FLOAT:  # With no copy to spare it, a guess would save too little.
-        return quantised_jointly(job, values)
-    (weight,), _ = quantised_by_guess(job, values, _FOR_WEIGHTS)
-    return weight
-
-
 def _forward(mlp: Mlp, *operands: Array, keeps: bool = True) -> list[Array]:
     """The residuals are the products, and each `Quantised` operand of a matmul."""
-    (given, last, *firsts), rows = matrices(mlp, operands), len(mlp.hidden) - 1 if keeps else None
+    (given, *all_weights), rows = matrices(mlp, operands), len(mlp.hidden) - 1 if keeps else None
     x = quantised(given, E4M3, leading=rows)
-    groups = [firsts] if mlp.stacks and keeps else [[w] for w in firsts]
-    second, *weights = (_weight(members, keeps) for members in ([last], *groups))
+    stacks = mlp.stacks and keeps
+    apart = all_weights[:1] if stacks else all_weights
+    second, *weights = (quantised(w, E4M3, leading=1 if keeps else None) for w in apart)
+    weights += [quantised_stack(all_weights[1:], E4M3)] if stacks else []
     products = [float8.dot(x, weight, _dimensions(mlp, 0)) for weight in weights]
     job, values = _hidden(mlp), _values(mlp, products, operands)
     if keeps:
@@ -110,7 +100,6 @@ def _backward(
         of_x, of_weight = float8.pulled_back(_dimensions(mlp, 0), (True, True), (x, weight), of_product)
         of_weights = jnp.unstack(of_weight, axis=1) if mlp.stacks else [of_weight]
         of_matrices += [(mlp.inputs[i], of_x), *zip(mlp.weights[i:], of_weights, strict=False)]
-    of_matrices = [(part, x.astype(operands[part.position].dtype)) for part, x in of_matrices]
     return to_operands(mlp, wanted, operands, of_matrices, dict(zip(learned, sums, strict=True)))
 
 

@@ -1,6 +1,5 @@
 """Scaling an array and rounding it to FP8, in the one or two layouts that its products read."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -53,18 +52,20 @@ def peak_bits(x: Array) -> Array:
 
 def quantised(x: Array, dtype: Any, *, leading: int | None = None) -> Quantised:
     """Given how many axes are `leading`, it is also turned."""
-    if leading is not None:
-        return quantised_jointly(Quantising((_ITSELF,), (), dtype, leading), {_ITSELF: x})
     x, peak = _with_peak(x)
-    return Quantised(_rounded(x, peak, dtype), peak)
+    if leading is None:
+        return Quantised(_rounded(x, peak, dtype), peak)
+    job = Quantising((_ITSELF,), (), dtype, leading)
+    values, turned = in_both_layouts(job, {_ITSELF: x}, [peak]).layouts
+    return Quantised(values, peak, turned)
 
 
-def quantised_jointly(job: "Quantising", values: Mapping[Term, Array]) -> Quantised:
-    """For a job whose terms are the values themselves, and make one array."""
-    arrays, peaks = zip(*map(_with_peak, values.values()), strict=True)
-    peak = functools.reduce(jnp.maximum, peaks)
-    plain, turned = in_both_layouts(job, dict(zip(values, arrays, strict=True)), [peak]).layouts
-    return Quantised(plain, peak, turned)
+def quantised_stack(matrices: Sequence[Array], dtype: Any) -> Quantised:
+    """Two of them with one scale, as [rows, 2, columns]."""
+    arrays, peaks = zip(*map(_with_peak, matrices), strict=True)
+    job, peak = Quantising(PRODUCTS, (), dtype, 1, stacks=True), jnp.maximum(*peaks)
+    values, turned = in_both_layouts(job, dict(zip(PRODUCTS, arrays, strict=True)), [peak]).layouts
+    return Quantised(values, peak, turned)
 
 
 def _with_peak(x: Array) -> tuple[Array, Array]:
@@ -127,9 +128,9 @@ def in_both_layouts(
 ) -> Rounded:
     """The job's arrays, each scaled for its peak.
 
-    The values have one rank, but for a STACK. The first is whole. So are the others in its dtype, and the
-    rest have size 1 on the leading axes. `earlier` has the peaks and then the layouts of an earlier call with
-    these values. The kernel overwrites those if a scale differs, and else has nothing to do.
+    The values have one rank, but for a STACK. The bf16 ones are whole and come first, and the fp32 ones have
+    size 1 on the leading axes. `earlier` has the peaks and then the layouts of an earlier call with these
+    values. The kernel overwrites those if a scale differs, and else has nothing to do.
     """
     names = list(values)
     rank = values[names[0]].ndim - (names[0] == STACK)

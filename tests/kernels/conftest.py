@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from amp._passes import handover
-from amp._passes.fusions import float8_mlp
 from amp.graph import _compat
 from amp.graph._kernels import guessing, hopper, mlp, stacks, weight_gradient
 from amp.graph._kernels.attention import flash_call
@@ -25,7 +24,7 @@ def any_version(monkeypatch):
 @pytest.fixture
 def one_device(monkeypatch):
     """The tests see several CPUs, and some kernels are only for a process with one device."""
-    for module in (float8_mlp, guessing, handover, stacks, weight_gradient):
+    for module in (guessing, handover, stacks, weight_gradient):
         monkeypatch.setattr(module, "most_devices", lambda _: 1)
     jax.clear_caches()
     yield

@@ -76,34 +76,11 @@ def test_it_agrees_with_its_matmuls_one_by_one(kernel_runs, layer):
     assert_agrees(layer, weights())
 
 
-def fp32_weights(fn, w):
-    """How many of the kernel's operands are master weights."""
-    (node,) = (node for node in fn.graph(w).walk() if node.fused and node.fused.kind == "float8-mlp")
-    return sum(x.dtype == np.float32 and len(x.shape) == 2 for x in node.inputs)
-
-
-@pytest.mark.parametrize(("layer", "count"), [(gated, 3), (stored_out_by_in, 2), (halves, 0)])
-def test_on_one_device_it_reads_whole_master_weights(kernel_runs, one_device, layer, count):
+def test_a_token_that_the_sample_misses_is_not_clipped(kernel_runs, one_device):
     w = weights()
-    w["up"] = w["up"].copy()
-    w["up"][3, 7] = 8  # Outside the sample, and beyond its headroom.
-    assert fp32_weights(both_ways(layer)[0], w) == count
-    assert_agrees(layer, w)
-
-
-def test_a_scans_weights_are_rounded_as_they_are_sliced(one_device):
-    def scanned(w):
-        stacks = {name: w[name] for name in ("gate", "up", "down")}
-        return jax.lax.scan(lambda x, own: (x + gated(own | {"x": x}), None), w["x"], stacks)[0]
-
-    w = weights()
-    w |= {name: np.stack([w[name]] * 2) for name in ("gate", "up", "down")}
-    assert fp32_weights(both_ways(scanned)[0], w) == 0
-
-
-@on_the_cpu()
-def test_on_several_devices_weights_travel_in_half():
-    assert fp32_weights(both_ways(gated)[0], weights()) == (3 if jax.device_count() == 1 else 0)
+    w["x"] = w["x"].copy()
+    w["x"][1, 7] *= 16
+    assert_agrees(gated, w)
 
 
 def test_it_lowers_for_cuda(one_device):

@@ -1,7 +1,7 @@
-"""One pass that computes terms of matrices, rounds them to FP8, and writes each also transposed."""
+"""One pass that computes terms of bf16 matrices, rounds them to FP8, and writes each also transposed."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,9 +59,9 @@ def both_layouts(
     job: Quantising, values: Mapping[Term, Array], peaks: Sequence[Array], earlier: Sequence[Array] = ()
 ) -> list[Array]:
     """As `quantising.in_both_layouts`, for matrices that whole tiles cover."""
-    rows, *_, columns = next(iter(values.values())).shape
-    whole = {name: x for name, x in values.items() if len(x) == rows}
+    whole = {name: x for name, x in values.items() if x.dtype != FLOAT}
     small = {name: x for name, x in values.items() if name not in whole}
+    rows, *_, columns = next(iter(whole.values())).shape
     names = [part for name in whole for part in (PRODUCTS if name == STACK else (name,))]
     # A thread block has one tile, so several must fit on a multiprocessor to keep its memory busy.
     height = TILE if len(names) == 1 else PANEL
@@ -127,10 +127,12 @@ def _tile(job: Quantising, names: Sequence[Term], memory: _Memory, scratch: _Scr
     tiles, height = scratch.tiles, scratch.tiles[0].shape[0]
     down, across = divided(index, memory.whole[0].shape[-1] // TILE)
     place = pl.ds(down * height, height), pl.ds(across * TILE, TILE)
-    wait = _fetch(memory.whole, place, scratch)
+    sources = [part for x in memory.whole for part in ((x.at[:, 0], x.at[:, 1]) if x.ndim == 3 else (x,))]
+    for source, tile in zip(sources, tiles, strict=True):
+        mg.copy_gmem_to_smem(source.at[place], tile, scratch.loaded)
     # Working out the scales here saves a launch.
     factors = [1 / scale_for(peak[0], job.dtype) for peak in memory.peaks] * (1 + job.stacks)
-    wait()
+    mg.barrier_wait(scratch.loaded)
 
     pieces = [(row, column) for column in range(0, TILE, PANEL) for row in range(0, height, PANEL)]
     if job.staged != names:  # The terms take the places of the tiles that they are computed from.
@@ -162,24 +164,6 @@ def _tile(job: Quantising, names: Sequence[Term], memory: _Memory, scratch: _Scr
             line = down * (height // PANEL) + row // PANEL
             ref[line, pl.ds(across * TILE + column, PANEL)] = column_sums(panel)
     mg.wait_smem_to_gmem(0, wait_read_only=not hopper.INTERPRET)
-
-
-def _fetch(whole: Sequence[Ref], place: tuple[Any, Any], scratch: _Scratch) -> Callable[[], None]:
-    """Start to fill the tiles. What it gives waits until they are full."""
-    sources = [part for x in whole for part in ((x.at[:, 0], x.at[:, 1]) if x.ndim == 3 else (x,))]
-    if sources[0].dtype != FLOAT:
-        for source, tile in zip(sources, scratch.tiles, strict=True):
-            mg.copy_gmem_to_smem(source.at[place], tile, scratch.loaded)
-        return lambda: mg.barrier_wait(scratch.loaded)
-    # The copy engine cannot round, so fp32 goes through registers. All loads start before any is needed.
-    rows = range(0, place[0].size, PANEL)
-    parts = (source.at[pl.ds(place[0].start + row, PANEL), place[1]] for source in sources for row in rows)
-    loaded = [mosaic_load(part, MATRIX) for part in parts]
-    for panel, x in zip(
-        (tile.at[pl.ds(row, PANEL)] for tile in scratch.tiles for row in rows), loaded, strict=True
-    ):
-        panel[...] = x.astype(panel.dtype)
-    return lambda: mg.commit_smem()
 
 
 def _spread(ref: Ref, column: Array) -> Array:
